@@ -1,0 +1,1 @@
+"""Unit cells of the built-in lattices."""

@@ -1,0 +1,42 @@
+"""Quantum lattice models with tensor networks. docs/python.md describes every name here."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that `tnsim --help` does not wait for NumPy.
+_HOMES = {
+    "engine": ("Tensor", "contract", "contract_scaled", "tensor", "using"),
+    "errors": ("InputError", "NumericalError", "StoppedError", "TnsimError", "TooLargeError"),
+    "methods.measurement": ("measure",),
+    "methods.stages": ("evolve",),
+    "methods.states": ("peps_state", "start_state", "to_dense"),
+    "model.hamiltonians": ("hamiltonian",),
+    "model.lattices": ("lattice",),
+    "runs.driver": ("run",),
+    "runs.state_file": ("load_state", "save_state"),
+}
+__all__ = sorted(name for names in _HOMES.values() for name in names)
+
+if TYPE_CHECKING:
+    from tnsim.engine import Tensor, contract, contract_scaled, tensor, using
+    from tnsim.errors import InputError, NumericalError, StoppedError, TnsimError, TooLargeError
+    from tnsim.methods.measurement import measure
+    from tnsim.methods.stages import evolve
+    from tnsim.methods.states import peps_state, start_state, to_dense
+    from tnsim.model.hamiltonians import hamiltonian
+    from tnsim.model.lattices import lattice
+    from tnsim.runs.driver import run
+    from tnsim.runs.state_file import load_state, save_state
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"tnsim.{module}"), name)
+    raise AttributeError(f"module 'tnsim' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

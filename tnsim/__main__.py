@@ -1,0 +1,3 @@
+from tnsim.cli import app
+
+app(prog_name="tnsim")

@@ -1,0 +1,1 @@
+"""State vectors: small systems, and the cross-check for the other kinds of state."""

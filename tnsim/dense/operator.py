@@ -1,0 +1,64 @@
+"""A Hamiltonian that acts on state vectors. Neighbouring terms are summed into blocks, to pass over memory less."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from tnsim.dense.state import apply_matrix, apply_string
+from tnsim.engine import Device, Tensor, stop_if_asked, tensor
+from tnsim.model.hamiltonians import Hamiltonian
+from tnsim.model.readings import String
+from tnsim.model.terms import real_if_possible
+
+BLOCK_STATES = 32
+
+
+@dataclass(frozen=True, eq=False)
+class DenseOperator:
+    """The Hamiltonian without its `constant`, which would cost the rest digits."""
+
+    blocks: list[tuple[tuple[int, ...], Tensor]]
+    strings: list[String]  # too long for a block
+    constant: float
+
+    def __call__(self, vector: Tensor) -> Tensor:
+        result = vector * 0.0
+        for sites, matrix in self.blocks:
+            stop_if_asked()
+            result = result + apply_matrix(vector, sites, matrix)
+        for string in self.strings:
+            result = result + apply_string(vector, string)
+        return result
+
+
+def dense_operator(hamiltonian: Hamiltonian, device: Device) -> DenseOperator:
+    d, constant = hamiltonian.site.dim, 0.0
+    width = max(2, int(math.log(BLOCK_STATES + 0.5, d)))
+    products = [
+        (dict(zip(place, term.operators)), coefficient)
+        for term in hamiltonian.terms
+        for place, coefficient in zip(term.places.tolist(), term.coefficients)
+    ]
+    strings: list[String] = []
+    groups: list[tuple[set[int], list[tuple[String, complex]]]] = []
+    for string, coefficient in sorted(products, key=lambda product: (-len(product[0]), sorted(product[0]))):
+        if all(np.array_equal(operator, np.eye(d)) for operator in string.values()):
+            constant += coefficient.real
+        elif len(string) > width:
+            strings.append(string | {min(string): coefficient * string[min(string)]})
+        else:
+            fitting = [group for group in groups if len(group[0].union(string)) <= width]
+            if not fitting:
+                groups.append((set(), []))
+            sites, members = min(fitting or groups[-1:], key=lambda group: len(string.keys() - group[0]))
+            sites.update(string)
+            members.append((string, coefficient))
+    blocks = []
+    for sites, members in groups:
+        order = tuple(sorted(sites))
+        matrix = sum(c * functools.reduce(np.kron, [own.get(site, np.eye(d)) for site in order]) for own, c in members)
+        shaped = real_if_possible(np.reshape(matrix, [d] * 2 * len(order)))
+        blocks.append((order, tensor(shaped, (*[~site for site in order], *order), device)))
+    return DenseOperator(blocks, strings, float(constant))

@@ -1,0 +1,103 @@
+"""Where arrays live. All that differs between NumPy and CuPy is in this file."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tnsim.errors import InputError
+
+Array: TypeAlias = Any  # an array of the device's namespace
+
+
+@dataclass(frozen=True, eq=False)
+class Device:
+    """An array-API namespace, and the few calls that the standard lacks."""
+
+    name: str
+    xp: Any
+    to_host: Callable[[Array], np.ndarray]
+    qr_r: Callable[[Array], Array]  # the triangular factor alone
+    svd: Callable[[Array], tuple[Array, Array, Array]]
+    handle: Any = None  # the namespace's own `device=` argument
+    checked: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext  # makes a failed solver raise
+    chunk_bytes: int = 2**30  # stacks are cut into pieces of about this size
+    threaded: bool = False  # independent work gains from host threads
+    cheap_loops: bool = False  # many small matrix products cost less than a transposed copy
+    memory: int | None = None  # bytes; None for the host's own memory
+
+    def put(self, array: np.ndarray) -> Array:
+        return self.xp.asarray(array, device=self.handle)
+
+    def __repr__(self) -> str:
+        return f"<device {self.name}>"
+
+
+def _numpy_svd(matrices: np.ndarray) -> tuple[Array, Array, Array]:
+    if not np.isfinite(matrices).all():  # LAPACK can hang on an infinity
+        raise np.linalg.LinAlgError("the matrix is not finite")
+    try:
+        return np.linalg.svd(matrices, full_matrices=False)
+    except np.linalg.LinAlgError:
+        import scipy.linalg  # gesvd converges on rare matrices where NumPy's gesdd does not
+
+        return scipy.linalg.svd(matrices, full_matrices=False, lapack_driver="gesvd")
+
+
+# glibc hands large blocks back to the system, and each new temporary then pays for its page faults again.
+# Freeing one block just under its 32 MiB ceiling raises that threshold (mallopt(3), M_MMAP_THRESHOLD).
+np.empty(31 * 2**20, dtype=np.uint8)
+
+CPU = Device(
+    name="cpu",
+    xp=np,
+    to_host=np.asarray,
+    qr_r=functools.partial(np.linalg.qr, mode="r"),
+    svd=_numpy_svd,
+    chunk_bytes=2**19,
+    threaded=True,
+    cheap_loops=True,
+)
+
+
+@functools.cache
+def _gpu() -> Device:
+    import cupy
+    import cupyx
+    from array_api_compat import cupy as xp
+
+    # A visible device proves little: run a kernel, cuBLAS and cuSOLVER.
+    probe = cupy.eye(2) + 1
+    float(cupy.linalg.eigvalsh(probe @ probe)[0])
+    return Device(
+        name="gpu",
+        xp=xp,
+        to_host=cupy.asnumpy,
+        qr_r=functools.partial(cupy.linalg.qr, mode="r"),
+        svd=functools.partial(cupy.linalg.svd, full_matrices=False),
+        checked=functools.partial(cupyx.errstate, linalg="raise"),
+        memory=int(cupy.cuda.Device().mem_info[1]),
+    )
+
+
+def find_device(name: str) -> Device:
+    """The device for `auto`, `cpu` or `gpu`. Only `auto` falls back to the CPU."""
+    if name not in ("auto", "cpu", "gpu"):
+        raise InputError(f"unknown device {name!r}. Use auto, cpu or gpu.")
+    if name == "cpu":
+        return CPU
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return _gpu()
+    except Exception as error:  # CuPy, the driver and the CUDA libraries each fail in their own way
+        if name == "auto":
+            return CPU
+        raise InputError(
+            f"run.device is gpu, but no working GPU was found ({type(error).__name__}: {error}). "
+            "Install tnsim's cuda12 or cuda13 extra on a machine with an NVIDIA GPU, or set run.device to cpu or auto."
+        ) from None

@@ -1,0 +1,138 @@
+"""Decompositions of a tensor, or of each in a stack, seen as a matrix from its other legs to `columns`.
+
+Which solver serves which purpose is decided here and nowhere else.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tnsim.engine.device import Array, Device
+from tnsim.engine.tensors import STACK, TINY, Leg, Legs, Tensor, finite, fuse, split
+from tnsim.errors import NumericalError
+
+# Singular values below these, relative to the largest, are zero to the working accuracy.
+PRECISE_CUTOFF = 1e-12
+GRAM_CUTOFF = 1e-6  # a Gram matrix squares them, so its noise starts near the root of the rounding error
+CHOLESKY_SHIFT = 1e-14
+
+
+@dataclass(frozen=True)
+class Truncation:
+    """The kept part U S V of a matrix. In a stack, the members of lower rank are padded with zeros."""
+
+    u: Tensor
+    s: Tensor  # of norm 1
+    v: Tensor
+    norm: np.ndarray  # of the kept singular values, on the host like the next two
+    discarded: np.ndarray  # their share of the sum of squares
+    rank: np.ndarray
+
+
+def _solve(device: Device, solver: Callable[[Array], Any], matrix: Array) -> Any:
+    try:
+        with device.checked():
+            return solver(matrix)
+    except np.linalg.LinAlgError as error:  # CuPy raises NumPy's class too
+        raise NumericalError(
+            f"a decomposition of shape {tuple(matrix.shape)} failed on the {device.name}: {error}. "
+            "Check the sizes of the couplings, the time step and the tensors."
+        ) from None
+
+
+def _as_matrix(
+    t: Tensor, columns: Legs
+) -> tuple[Array, Callable[[Array, Leg], Tensor], Callable[[Array, Leg], Tensor]]:
+    """The matrix, and two functions that give the legs back to a left and to a right factor."""
+    sizes = t.sizes
+    rows = {leg: size for leg, size in sizes.items() if leg not in columns and leg != STACK}
+    lead = (STACK,) if STACK in sizes else ()
+
+    def left(data: Array, new: Leg) -> Tensor:
+        return split(t.like(data, (*lead, None, new)), None, rows)
+
+    def right(data: Array, new: Leg) -> Tensor:
+        return split(t.like(data, (*lead, new, None)), None, {leg: sizes[leg] for leg in columns})
+
+    return fuse(t, {0: tuple(rows), 1: columns}).data, left, right
+
+
+@functools.lru_cache(maxsize=256)
+def _identity(device: Device, size: int) -> Array:
+    return device.put(np.eye(size))
+
+
+def _adjoint(t: Tensor, matrix: Array) -> Array:
+    return t.device.xp.conj(matrix).mT if t.is_complex else matrix.mT
+
+
+def qr(t: Tensor, columns: Legs, new: Leg) -> tuple[Tensor, Tensor]:
+    """An isometry Q, and R, which takes `columns`. They share the leg `new`."""
+    matrix, left, right = _as_matrix(t, columns)
+    q, r = _solve(t.device, t.device.xp.linalg.qr, matrix)
+    return left(q, new), right(r, new)
+
+
+def gram_root(t: Tensor, columns: Legs, new: Leg, precise: bool) -> Tensor:
+    """A small R, with the legs `new` and `columns`, for which R†R = t†t.
+
+    Unless `precise`, it comes from the Gram matrix, and holds noise below `GRAM_CUTOFF`.
+    """
+    matrix, _, right = _as_matrix(t, columns)
+    if matrix.shape[-2] <= matrix.shape[-1]:
+        return right(matrix, new)
+    if precise:
+        return right(_solve(t.device, t.device.qr_r, matrix), new)
+    gram, identity = _adjoint(t, matrix) @ matrix, _identity(t.device, matrix.shape[-1])
+    # The shift is relative to each diagonal entry, so that columns of very different sizes all keep their digits.
+    shifted = gram * (1 + CHOLESKY_SHIFT * matrix.shape[-1] * identity) + TINY * identity
+    try:
+        return right(_adjoint(t, _solve(t.device, t.device.xp.linalg.cholesky, shifted)), new)
+    except NumericalError:
+        return gram_root(t, columns, new, precise=True)
+
+
+def eigh(t: Tensor, columns: Legs, new: Leg) -> tuple[Tensor, Tensor]:
+    """The eigenvalues of a Hermitian matrix, ascending, and its eigenvectors on the legs of its rows."""
+    matrix, left, _ = _as_matrix(t, columns)
+    values, vectors = _solve(t.device, t.device.xp.linalg.eigh, matrix)
+    return t.like(values, (*[STACK] * (STACK in t.legs), new)), left(vectors, new)
+
+
+def truncated_svd(t: Tensor, columns: Legs, new: Leg, max_rank: int, precise: bool = True) -> Truncation:
+    """At most `max_rank` singular values, without those that are zero to the working accuracy.
+
+    Unless `precise`, it diagonalises the Gram matrix, which takes half the time and resolves half the digits.
+    The singular values reach the host once, and everything that depends on them is decided there.
+    """
+    device, xp = t.device, t.device.xp
+    matrix, left, right = _as_matrix(t, columns)
+    if precise:
+        u, values, v = _solve(device, device.svd, matrix)
+        s = finite(device.to_host(values), "a singular value")
+    else:
+        values, u = _solve(device, xp.linalg.eigh, matrix @ _adjoint(t, matrix))
+        s = np.sqrt(np.maximum(finite(device.to_host(values), "a singular value")[..., ::-1], 0))
+
+    kept = s > (PRECISE_CUTOFF if precise else GRAM_CUTOFF) * s[..., :1]
+    kept[..., max_rank:] = False
+    rank = kept.sum(axis=-1)
+    if not rank.all():
+        raise NumericalError("a tensor has become zero. Check the start, and try a smaller time step.")
+    size = int(rank.max())
+    squares = np.square(s / s[..., :1])
+    kept_weight, lost_weight = (squares * kept).sum(axis=-1), (squares * ~kept).sum(axis=-1)
+    norm = s[..., 0] * np.sqrt(kept_weight)
+    s, kept = s[..., :size], kept[..., :size]
+
+    u = u[..., :size] if precise else u[..., : -size - 1 : -1] if size < u.shape[-1] else u[..., ::-1]
+    u = u * device.put(kept[..., None, :].astype(float))
+    if precise:
+        v = v[..., :size, :] * device.put(kept[..., None].astype(float))
+    else:
+        v = (_adjoint(t, u) @ matrix) * device.put((kept / np.maximum(s, TINY))[..., None])
+    weights = t.like(device.put(s * kept / norm[..., None]), (*[STACK] * (STACK in t.legs), new))
+    return Truncation(left(u, new), weights, right(v, new), norm, lost_weight / (kept_weight + lost_weight), rank)

@@ -1,0 +1,77 @@
+"""Stacks: many tensors of one shape, worked on in one call."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tnsim.engine.device import Array, Device
+from tnsim.engine.tensors import STACK, Leg, Legs, Tensor, resize, select, tensor
+
+
+def stack(tensors: Sequence[Tensor], leg: Leg = STACK) -> Tensor:
+    """Tensors with the same legs and sizes, along a new leg."""
+    first = tensors[0]
+    return first.like(first.device.xp.stack([t.aligned(first.legs) for t in tensors]), (leg, *first.legs))
+
+
+def join(stacks: Sequence[Tensor], leg: Leg = STACK) -> Tensor:
+    """Stacks with the same legs, end to end along `leg`. Smaller legs are padded with zeros."""
+    first = stacks[0]
+    if len(stacks) == 1:
+        return first
+    arrays = [t.aligned(first.legs) for t in stacks]
+    axis = first.legs.index(leg)
+    if len({a.shape[:axis] + a.shape[axis + 1 :] for a in arrays}) > 1:
+        sizes = {other: max(t.size(other) for t in stacks) for other in first.legs if other != leg}
+        arrays = [resize(t, sizes).aligned(first.legs) for t in stacks]
+    return first.like(first.device.xp.concat(arrays, axis=axis))
+
+
+def cut(t: Tensor, counts: Sequence[int]) -> list[Tensor]:
+    """Undo `join`: consecutive stacks of these lengths."""
+    parts, start = [], 0
+    for count in counts:
+        parts.append(select(t, STACK, slice(start, start + count)))
+        start += count
+    return parts
+
+
+def positions(numbers: Sequence[int] | np.ndarray, device: Device) -> Array:
+    """Positions in a stack, placed on the device once for many calls of `take`."""
+    return device.put(np.asarray(numbers, dtype=np.int64))
+
+
+def take(t: Tensor, where: Array) -> Tensor:
+    return t.like(t.device.xp.take(t.data, where, axis=t.legs.index(STACK)))
+
+
+def chunk_counts(count: int, bytes_each: int, device: Device, at_least: int = 1) -> list[int]:
+    """How to cut `count` items into equal chunks that suit the device: a CPU's cache, or much of a GPU."""
+    chunks = min(count, max(at_least, round(count * bytes_each / device.chunk_bytes)))
+    return [(count + index) // chunks for index in range(chunks)]
+
+
+def _by_shape(shapes: Sequence[tuple[int, ...]]) -> list[list[int]]:
+    groups: dict[tuple[int, ...], list[int]] = {}
+    for number, shape in enumerate(shapes):
+        groups.setdefault(shape, []).append(number)
+    return list(groups.values())
+
+
+def to_host(items: Sequence[tuple[Tensor, Legs]]) -> list[np.ndarray]:
+    """Many small tensors as host arrays, each with its axes in the order given, in one transfer for each shape."""
+    arrays = [t.aligned(legs) for t, legs in items]
+    for group in _by_shape([array.shape for array in arrays]):
+        device = items[group[0]][0].device
+        for number, array in zip(group, device.to_host(device.xp.stack([arrays[n] for n in group]))):
+            arrays[number] = array
+    return arrays
+
+
+def to_device(items: Sequence[tuple[np.ndarray, Legs]], device: Device | None = None) -> list[Tensor]:
+    """Undo `to_host`."""
+    found: dict[int, Tensor] = {}
+    for group in _by_shape([array.shape for array, _ in items]):
+        whole = tensor(np.stack([items[n][0] for n in group]), (STACK, *items[group[0]][1]), device)
+        found |= {n: whole.like(whole.data[place, ...], items[n][1]) for place, n in enumerate(group)}
+    return [found[number] for number in range(len(items))]

@@ -1,0 +1,223 @@
+"""Tensors with named legs, and the primitives that act on one leg or one entry at a time.
+
+The order of the axes in memory is the engine's business: callers name legs and never count on their order.
+No primitive alters its inputs.
+"""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tnsim.engine.device import Array, Device
+from tnsim.engine.limits import resources
+from tnsim.errors import InputError, NumericalError
+
+Leg: TypeAlias = Hashable
+Legs: TypeAlias = tuple[Leg, ...]
+
+STACK = "<stack>"  # this leg numbers independent tensors of one shape; no primitive sums over it
+TINY = 1e-300
+
+
+class Tensor:
+    """An array on a device, with a name for each axis. Make one with `tensor`."""
+
+    __slots__ = ("data", "device", "legs")
+
+    def __init__(self, data: Array, legs: Legs, device: Device) -> None:
+        self.data = data
+        self.legs = legs
+        self.device = device
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.sizes}, {self.data.dtype}, {self.device.name})"
+
+    @property
+    def sizes(self) -> dict[Leg, int]:
+        return dict(zip(self.legs, self.data.shape))
+
+    @property
+    def is_complex(self) -> bool:
+        xp = self.device.xp
+        return self.data.dtype == xp.complex128 or self.data.dtype == xp.complex64
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.data.shape) * (16 if self.is_complex else 8)
+
+    def size(self, leg: Leg) -> int:
+        return self.data.shape[self.legs.index(leg)]
+
+    def like(self, data: Array, legs: Legs | None = None) -> "Tensor":
+        return Tensor(data, self.legs if legs is None else legs, self.device)
+
+    def rename(self, names: Mapping[Any, Leg]) -> "Tensor":
+        return Tensor(self.data, tuple([names.get(leg, leg) for leg in self.legs]), self.device)
+
+    def conj(self) -> "Tensor":
+        return self.like(self.device.xp.conj(self.data)) if self.is_complex else self
+
+    def real(self) -> "Tensor":
+        return self.like(self.device.xp.real(self.data)) if self.is_complex else self
+
+    def numpy(self, legs: Sequence[Leg] | None = None) -> np.ndarray:
+        """The entries on the host, with the axes in the order of `legs`. This waits for the device."""
+        array = self.device.to_host(self.data)
+        return array if legs is None else array.transpose([self.legs.index(leg) for leg in legs])
+
+    def item(self) -> Any:
+        """The one entry of a tensor, as a Python number."""
+        return self.numpy().item()
+
+    def aligned(self, legs: Legs) -> Array:
+        """The data as a view that broadcasts against a tensor with these legs."""
+        if legs == self.legs:
+            return self.data
+        xp, sizes = self.device.xp, self.sizes
+        data = xp.permute_dims(self.data, tuple([self.legs.index(leg) for leg in legs if leg in sizes]))
+        return data if len(legs) == len(sizes) else xp.reshape(data, tuple([sizes.get(leg, 1) for leg in legs]))
+
+    def _operand(self, other: "Tensor | complex") -> Array:
+        if not isinstance(other, Tensor):
+            return other.item() if isinstance(other, np.generic) else other
+        sizes = self.sizes
+        for leg, size in zip(other.legs, other.data.shape):
+            if sizes.get(leg) != size:  # broadcasting would hide this
+                raise InputError(f"mismatched leg {leg!r}: the sizes are {sizes.get(leg, 'absent')} and {size}.")
+        return other.aligned(self.legs)
+
+    # Entry by entry. The right side is a number, or a tensor with some or all of the left side's legs.
+    def __mul__(self, other: "Tensor | complex") -> "Tensor":
+        return self.like(self.data * self._operand(other))
+
+    def __truediv__(self, other: "Tensor | complex") -> "Tensor":
+        return self.like(self.data / self._operand(other))
+
+    def __add__(self, other: "Tensor | complex") -> "Tensor":
+        return self.like(self.data + self._operand(other))
+
+    def __sub__(self, other: "Tensor | complex") -> "Tensor":
+        return self.like(self.data - self._operand(other))
+
+
+def tensor(array: Any, legs: Sequence[Leg] = (), device: Device | None = None) -> Tensor:
+    """A tensor from host data, in double precision, on `device` or the one in use."""
+    array = np.asarray(array)
+    if array.ndim != len(legs):
+        raise InputError(f"an array with {array.ndim} axes needs as many legs, but got {len(legs)}: {list(legs)}.")
+    array = np.array(array, dtype=complex if array.dtype.kind == "c" else float, order="C")
+    if not np.isfinite(array).all():
+        raise NumericalError(f"the tensor with legs {list(legs)} holds a number that is not finite.")
+    device = device or resources().device
+    return Tensor(device.put(array), tuple(legs), device)
+
+
+def finite(array: np.ndarray, what: str) -> np.ndarray:
+    """Check numbers that have reached the host. Non-finite ones spread, so this guards all work before them."""
+    if not np.isfinite(array).all():
+        raise NumericalError(f"{what} is not finite. Check the sizes of the couplings, the time step and the tensors.")
+    return array
+
+
+def _summed(t: Tensor, data: Array, keep: Legs, reduce: Any) -> Tensor:
+    axes = tuple([axis for axis, leg in enumerate(t.legs) if leg not in keep])
+    return t.like(reduce(data, axis=axes), tuple([leg for leg in t.legs if leg in keep]))
+
+
+def total(t: Tensor, keep: Legs = (STACK,)) -> Tensor:
+    """The sum over all legs but `keep`."""
+    return _summed(t, t.data, keep, t.device.xp.sum)
+
+
+def largest(t: Tensor, keep: Legs = (STACK,)) -> Tensor:
+    """The largest magnitude over all legs but `keep`."""
+    return _summed(t, t.device.xp.abs(t.data), keep, t.device.xp.max)
+
+
+def norm(t: Tensor) -> Tensor:
+    """The Frobenius norm of a tensor, or of each one in a stack. The squares must fit a float."""
+    xp = t.device.xp
+    legs = (STACK,) if STACK in t.legs else ()
+    data = t.aligned((*legs, *[leg for leg in t.legs if leg != STACK]))
+    flat = xp.reshape(data, (*data.shape[: len(legs)], -1))
+    return t.like(xp.sqrt(xp.real(xp.vecdot(flat, flat))), legs)
+
+
+def normalise(t: Tensor, by: Any = norm) -> tuple[Tensor, Tensor]:
+    """`t` over its norm (or over `largest`, which cannot overflow), and that factor. Zero stays zero."""
+    factor = by(t) + TINY
+    return t / factor, factor
+
+
+def log(t: Tensor) -> Tensor:
+    return t.like(t.device.xp.log(t.data))
+
+
+def sqrt(t: Tensor) -> Tensor:
+    return t.like(t.device.xp.sqrt(t.data))
+
+
+def reciprocal(t: Tensor) -> Tensor:
+    """1/t for weights, and 0 where a weight is 0."""
+    xp = t.device.xp
+    present = t.data > TINY
+    return t.like(xp.where(present, 1 / xp.where(present, t.data, 1.0), 0.0))
+
+
+def squeeze(t: Tensor, keep: Legs = ()) -> Tensor:
+    """Drop the legs of size 1."""
+    sizes = {leg: size for leg, size in t.sizes.items() if size > 1 or leg in keep}
+    return t.like(t.device.xp.reshape(t.data, tuple(sizes.values())), tuple(sizes))
+
+
+def unsqueeze(t: Tensor, legs: Legs) -> Tensor:
+    """Add legs of size 1."""
+    return t.like(t.device.xp.reshape(t.data, (*t.data.shape, *[1] * len(legs))), (*t.legs, *legs))
+
+
+def fuse(t: Tensor, groups: Mapping[Any, Sequence[Leg]]) -> Tensor:
+    """Join each group of legs into one new leg, the first varying slowest. The stack leg needs no group."""
+    xp, sizes = t.device.xp, t.sizes
+    if STACK in sizes:
+        groups = {STACK: (STACK,), **groups}
+    order = tuple([t.legs.index(leg) for group in groups.values() for leg in group])
+    shape = tuple([math.prod([sizes[leg] for leg in group]) for group in groups.values()])
+    return t.like(xp.reshape(xp.permute_dims(t.data, order), shape), tuple(groups))
+
+
+def split(t: Tensor, leg: Leg, sizes: Mapping[Any, int]) -> Tensor:
+    """Undo `fuse` for one leg."""
+    axis, shape = t.legs.index(leg), t.data.shape
+    data = t.device.xp.reshape(t.data, (*shape[:axis], *sizes.values(), *shape[axis + 1 :]))
+    return t.like(data, (*t.legs[:axis], *sizes, *t.legs[axis + 1 :]))
+
+
+def gathered(t: Tensor, legs: Legs) -> Tensor:
+    """The same tensor, stored so that several contractions over `legs`, or over all the others, copy nothing."""
+    sizes = t.sizes
+    rest = [leg for leg in t.legs if leg not in legs and leg != STACK]
+    order = (*[STACK] * (STACK in sizes), *legs, *rest)
+    data = fuse(t, {0: (*legs, *rest)}).data
+    return t.like(t.device.xp.reshape(data, tuple([sizes[leg] for leg in order])), order)
+
+
+def select(t: Tensor, leg: Leg, index: int | slice) -> Tensor:
+    """Fix a leg to one value, which removes it, or to a range."""
+    axis = t.legs.index(leg)
+    data = t.data[(*[slice(None)] * axis, index, ...)]
+    return t.like(data, t.legs if isinstance(index, slice) else t.legs[:axis] + t.legs[axis + 1 :])
+
+
+def resize(t: Tensor, sizes: Mapping[Any, int]) -> Tensor:
+    """Cut legs to the given sizes, or pad them with zeros."""
+    xp = t.device.xp
+    for leg, size in sizes.items():
+        extra = size - t.size(leg)
+        if extra < 0:
+            t = select(t, leg, slice(size))
+        elif extra > 0:
+            zeros = xp.zeros(tuple((t.sizes | {leg: extra}).values()), dtype=t.data.dtype, device=t.device.handle)
+            t = t.like(xp.concat([t.data, zeros], axis=t.legs.index(leg)))
+    return t

@@ -1,0 +1,191 @@
+"""A closed network, and many copies of it in which a few nodes are replaced, for little more than one contraction.
+
+One pass up the tree gives each branch's value, and one pass down gives its environment. A variant then redoes
+only the branches that hold its replaced nodes, up to the one that holds them all:
+
+              environment
+                   |
+                 [ * ]
+                /     \\
+             [ * ]   [ * ]        * redone; the others are reused
+             /   \\   /   \\
+            a*    b c     d*
+"""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tnsim.engine.contraction import each_slice, log_product, merge, sliced_view
+from tnsim.engine.layout import Order
+from tnsim.engine.limits import resources, stop_if_asked
+from tnsim.engine.paths import Network, Tree, find_slices, find_tree
+from tnsim.engine.stacks import to_host
+from tnsim.engine.tensors import Leg, Legs, Tensor, finite, normalise
+
+Node = tuple[Tensor, ...]  # tensors that enter together, such as a site's ket and bra; each of norm about 1
+Change = tuple[int, Hashable]  # a node's number, and the name of its replacement
+Changes = frozenset[Change]
+
+STEP_WORK = 2e5  # multiplications that take as long as Python's part of a step
+
+
+@dataclass(frozen=True)
+class Variant:
+    changes: Changes
+    legs: Legs = ()  # that its replacements leave open, in the order wanted
+
+
+@dataclass(frozen=True)
+class VariantPlan:
+    tree: Tree
+    sliced: dict[Leg, int]
+    carried: tuple[tuple[Changes, ...], ...]  # for each branch, its changed values that are needed further up
+    closed: tuple[tuple[int, ...], ...]  # for each branch, the variants that end there
+    work: float  # multiplications in all, or their equal in time
+
+
+def _outer_legs(node: Node) -> dict[Leg, int]:
+    sizes: dict[Leg, int] = {}
+    for t in node:
+        for leg, size in zip(t.legs, t.data.shape):
+            if sizes.pop(leg, None) is None:
+                sizes[leg] = size
+    return sizes
+
+
+def _network(nodes: Sequence[Node]) -> tuple[Network, list[list[tuple[Leg, int]]]]:
+    """The nodes' graph, in which all the legs between two nodes are one edge, and each edge's legs and sizes."""
+    ends: dict[tuple[Leg, int], list[int]] = {}
+    for number, node in enumerate(nodes):
+        for leg in _outer_legs(node).items():
+            ends.setdefault(leg, []).append(number)
+    edges: dict[Order, list[tuple[Leg, int]]] = {}
+    for leg, pair in ends.items():
+        edges.setdefault(tuple(pair), []).append(leg)
+    inputs: list[list[int]] = [[] for _ in nodes]
+    for edge, joined in enumerate(edges):
+        for number in joined:
+            inputs[number].append(edge)
+    sizes = tuple(math.prod(size for _, size in legs) for legs in edges.values())
+    return Network(tuple(map(tuple, inputs)), sizes), list(edges.values())
+
+
+def plan_variants(
+    nodes: Sequence[Node],
+    replacements: Mapping[Change, Node],
+    variants: Sequence[Variant],
+    hints: tuple[Order, ...] = (),
+) -> VariantPlan:
+    """Find the tree and the slices. Raises `TooLargeError` if the memory budget allows none."""
+    network, edges = _network(nodes)
+    tree = find_tree(network, hints, uses=20 if variants else 1)
+    count = len(nodes)
+    waiting: list[dict[int, Changes]] = [{} for _ in nodes]
+    for number, variant in enumerate(variants):
+        for change in variant.changes:
+            waiting[change[0]][number] = frozenset([change])
+    carried, closed = [], []
+    for branch in range(len(tree.legs)):
+        if branch >= count:
+            a, b = (waiting[child] for child in tree.path[branch - count])
+            waiting.append({**a, **b, **{number: a[number] | b[number] for number in a.keys() & b.keys()}})
+        closed.append(tuple(sorted(n for n, changes in waiting[branch].items() if changes == variants[n].changes)))
+        for number in closed[-1]:
+            del waiting[branch][number]
+        carried.append(tuple(dict.fromkeys(waiting[branch].values())))
+
+    def entries(node: Node) -> int:
+        return math.prod(_outer_legs(node).values())
+
+    growth = {change: entries(node) // entries(nodes[change[0]]) for change, node in replacements.items()}
+    copies = [1 + sum(math.prod(growth[change] for change in changes) for changes in held) for held in carried]
+    width = 16 if any(t.is_complex for node in (*nodes, *replacements.values()) for t in node) else 8
+
+    def bytes_needed(sliced: Order) -> float:
+        # A node's tensors enter one by one, so an input costs only its share of the step that takes it.
+        held = [tree.entries(legs, sliced) * (branch >= count) for branch, legs in enumerate(tree.legs)]
+        steps = [
+            (held[a] + held[b] + held[branch])
+            * (max(copies[a], copies[b], copies[branch]) + 3 * max(growth.values(), default=1))
+            for branch, (a, b) in enumerate(tree.path, count)
+        ]
+        return width * (max(steps, default=0) + 2 * sum(held) * bool(variants))
+
+    sliced = find_slices(tree, bytes_needed, resources().memory)
+    work = tree.entries(sliced) * sum(
+        (tree.entries(tree.legs[a] | tree.legs[b], sliced) + STEP_WORK) * (copies[branch] + 2 * bool(variants))
+        for branch, (a, b) in enumerate(tree.path, count)
+    )
+    return VariantPlan(tree, dict(leg for edge in sliced for leg in edges[edge]), tuple(carried), tuple(closed), work)
+
+
+def _merged(*parts: Node) -> Tensor:
+    return merge(*[t for part in parts for t in part])
+
+
+def _one_slice(
+    plan: VariantPlan, nodes: list[Node], replacements: Mapping[Change, Node], variants: Sequence[Variant]
+) -> tuple[float, complex, list[np.ndarray]]:
+    count, steps = len(nodes), list(enumerate(plan.tree.path, len(nodes)))
+    up: list[Node] = list(nodes)
+    factors: dict[int, Tensor] = {}
+    for branch, (a, b) in steps:
+        stop_if_asked()
+        value, factors[branch] = normalise(_merged(up[a], up[b]))
+        up.append((value,))
+        if not variants:
+            up[a] = up[b] = ()
+    root = _merged(up[-1])
+
+    around: dict[int, Node] = {len(up) - 1: ()}
+    for branch, (a, b) in reversed(steps) if variants else ():
+        stop_if_asked()
+        for child, sibling in ((a, b), (b, a)):
+            around[child] = (_merged(around[branch], up[sibling]) / factors[branch],)
+
+    changed: dict[int, dict[Changes, Node]] = {}
+    results: dict[int, Tensor] = {}
+    for branch in range(len(up) if variants else 0):
+        stop_if_asked()
+        environment = around.pop(branch)
+        if branch < count:
+            changed[branch] = {changes: replacements[min(changes)] for changes in plan.carried[branch]}
+            for number in plan.closed[branch]:
+                results[number] = _merged(environment, replacements[min(variants[number].changes)])
+            continue
+        a, b = plan.tree.path[branch - count]
+        left, right = changed.pop(a), changed.pop(b)
+        on_left = frozenset().union(*left)
+        left[frozenset()], right[frozenset()] = up[a], up[b]
+        changed[branch] = {
+            changes: (_merged(left[changes & on_left], right[changes - on_left]) / factors[branch],)
+            for changes in plan.carried[branch]
+        }
+        for number in plan.closed[branch]:
+            changes = variants[number].changes
+            results[number] = _merged(environment, left[changes & on_left], right[changes - on_left]) / factors[branch]
+
+    values = to_host([(results[number], variant.legs) for number, variant in enumerate(variants)])
+    log_scale = log_product(root.device, [factor.data for factor in factors.values()])
+    return log_scale, root.item(), values
+
+
+def contract_variants(
+    plan: VariantPlan, nodes: Sequence[Node], replacements: Mapping[Change, Node], variants: Sequence[Variant]
+) -> tuple[float, complex, list[np.ndarray]]:
+    """A log scale, and on that scale the network's value and each variant's, on the host."""
+    log_scale, value, sums = -math.inf, 0j, [np.zeros(()) for _ in variants]
+    for fixed in each_slice(plan.sliced):
+        log_part, part, parts = _one_slice(
+            plan,
+            [tuple(sliced_view(t, fixed) for t in node) for node in nodes],
+            {change: tuple(sliced_view(t, fixed) for t in node) for change, node in replacements.items()},
+            variants,
+        )
+        top = max(log_scale, log_part)
+        old, new = math.exp(log_scale - top), math.exp(log_part - top)
+        log_scale, value, sums = top, old * value + new * part, [old * a + new * b for a, b in zip(sums, parts)]
+    return log_scale, value, [finite(array, "a contraction's result") for array in sums]

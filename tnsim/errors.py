@@ -1,0 +1,21 @@
+"""The errors that tnsim raises on purpose. Each message names a cause and a remedy."""
+
+
+class TnsimError(Exception):
+    """Base of the errors below."""
+
+
+class InputError(TnsimError, ValueError):
+    """Bad input, a damaged file, or a request that tnsim does not serve. The command exits with 2."""
+
+
+class TooLargeError(InputError):
+    """A job that cannot fit the memory budget or end in a sensible time."""
+
+
+class NumericalError(TnsimError, ArithmeticError):
+    """A non-finite number or a failed solver."""
+
+
+class StoppedError(TnsimError):
+    """The work was asked to stop early. A run has saved its checkpoint, and the command exits with 75."""

@@ -1,0 +1,169 @@
+"""Evolution in imaginary and real time: the schedule of steps, the same for every kind of state."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import BeforeValidator, Field, model_validator
+
+from tnsim.dense.stepper import DenseStepper, check_krylov_room
+from tnsim.errors import InputError
+from tnsim.inputs.spec import Count, ListOf, NonNegative, Positive, named
+from tnsim.inputs.values import integer
+from tnsim.methods.stage import Clock, Position, Stage, StageSpec, SteppedStage
+from tnsim.methods.states import State
+from tnsim.model.hamiltonians import Hamiltonian
+from tnsim.peps.stepper import PepsStepper
+
+MAX_STEPS = 10**8
+# Defaults, with times in units of 1 / Hamiltonian.scale.
+TIMED_STEP = 0.02
+CONVERGING_STEPS = {"peps": (0.1, 0.03, 0.01), "dense": (1.0,)}
+TOLERANCE = {"peps": 1e-5, "dense": 1e-8}
+PASSING_FACTOR = 10  # a dt or a bond_dim that is not the last needs only this many times the tolerance
+# The root of a gate's discarded weight, averaged over gates, from which truncation counts as heavy:
+HEAVY_IN_ALL, HEAVY_PER_TIME = 0.02, 0.25
+
+
+class EvolutionSpec(StageSpec):
+    time: NonNegative | None = None
+    dt: Annotated[ListOf[Positive], Field(min_length=1)] | None = None
+    bond_dim: Annotated[ListOf[Count], Field(min_length=1)] | None = None
+    order: Annotated[Literal[1, 2, 4], BeforeValidator(integer)] = 2
+    update: Annotated[str, named("simple")] = "simple"
+    tolerance: Positive | None = None
+    max_steps: Count = 20_000
+
+    @model_validator(mode="after")
+    def _one_schedule(self) -> Self:
+        if self.time is None and self.method == "real_time":
+            raise InputError("real_time needs `time`. Add it")
+        if self.time is not None and (len(self.dt or ()) > 1 or len(self.bond_dim or ()) > 1):
+            raise InputError("with `time`, give one dt and one bond_dim. Use several stages for several")
+        if self.time is not None and (self.tolerance or self.max_steps != type(self).model_fields["max_steps"].default):
+            raise InputError("`tolerance` and `max_steps` end a stage that has no `time`. Remove them, or `time`")
+        return self
+
+    def build(self, hamiltonian: Hamiltonian, kind: str, seed: int) -> Stage:
+        return Evolution(self, hamiltonian, kind)
+
+
+@dataclass(frozen=True)
+class Segment:
+    cap: int | None
+    dt: float
+    steps: int
+    tolerance: float | None = None  # if given, `steps` is only a limit
+
+
+class Evolution(SteppedStage):
+    def __init__(self, spec: EvolutionSpec, hamiltonian: Hamiltonian, kind: str) -> None:
+        self.spec, self.scale, self.lattice = spec, hamiltonian.scale, hamiltonian.lattice
+        self.factor = -1j if spec.method == "real_time" else -1.0
+        if kind == "dense":
+            check_krylov_room(hamiltonian, spec.method == "real_time" or not hamiltonian.is_real)
+        elif spec.bond_dim is None:
+            raise InputError("bond_dim is missing. Add a cap on the bonds, such as `bond_dim: 4`")
+        self.stepper = DenseStepper(hamiltonian) if kind == "dense" else PepsStepper(hamiltonian, spec.order)
+        caps: list[Any] = [None] if kind == "dense" else spec.bond_dim or []
+        longest = self.stepper.longest_step if spec.method == "imaginary_time" else math.inf
+
+        if spec.time is not None:
+            dt = min(spec.dt[0] if spec.dt else TIMED_STEP / self.scale, longest)
+            if max(spec.time / dt, spec.time * self.scale * (kind == "dense")) > MAX_STEPS:
+                raise InputError(
+                    f"time {spec.time:g} in steps of {dt:.3g} takes over {MAX_STEPS:,} steps. Shorten it, raise dt, "
+                    "or lower the largest couplings"
+                )
+            steps = math.ceil(spec.time / dt * (1 - 1e-12))
+            self.segments = [Segment(caps[0], spec.time / steps, steps)] if steps else []
+        else:
+            dts = spec.dt or [dt / self.scale for dt in CONVERGING_STEPS[kind]]
+            tolerance = spec.tolerance or TOLERANCE[kind]
+            self.segments = [
+                Segment(
+                    cap, min(dt, longest), spec.max_steps, tolerance * (1 if number == len(dts) else PASSING_FACTOR)
+                )
+                for cap, (number, dt) in itertools.product(caps, enumerate(dts, 1))
+            ]
+
+    def begin(self, state: State) -> Position:
+        work = self.stepper.begin(state)
+        notes = {
+            "segment": 0,
+            "steps": 0,
+            "start": 0.0,
+            "rate": None,
+            "largest": 0.0,
+            "sum": 0.0,
+            "roots": 0.0,
+            "ends": [],
+        }
+        return Position(
+            work, Clock(bond_dim=self.stepper.bond_dim(work), stopped_by=None if self.segments else "time", notes=notes)
+        )
+
+    def advance(self, position: Position) -> Position:
+        notes = dict(position.clock.notes)
+        segment = self.segments[notes["segment"]]
+        work, discarded = self.stepper.step(position.work, self.factor * segment.dt, segment.cap)
+        largest, root = (
+            float(discarded.max(initial=0)),
+            float(np.sqrt(discarded).sum()) / max(len(self.lattice.bonds), 1),
+        )
+        notes["steps"] += 1
+        notes |= {"largest": max(notes["largest"], largest), "sum": notes["sum"] + float(discarded.sum())}
+        notes |= {"roots": notes["roots"] + root, "root_rate": root / (segment.dt * self.scale)}
+        time = notes["start"] + notes["steps"] * segment.dt
+
+        ended = None
+        if segment.tolerance is not None:
+            # The norm's growth follows the energy, and so sees changes that leave the bond weights alone.
+            rate = (work.log_scale - position.work.log_scale) / (segment.dt * self.scale * self.lattice.sites)
+            noise = 1e-14 * abs(work.log_scale) / (segment.dt * self.scale * self.lattice.sites)
+            drift = math.inf if notes["rate"] is None else max(abs(rate - notes["rate"]) - noise, 0)
+            change = max(self.stepper.change(position.work, work), drift) / (segment.dt * self.scale)
+            notes |= {"rate": rate, "change": min(change, 1e300)}
+            ended = "converged" if change <= segment.tolerance else None
+        if not ended and notes["steps"] == segment.steps:
+            ended = "time" if segment.tolerance is None else "max_steps"
+
+        finished_cap = stopped_by = None
+        if ended:
+            end = {"bond_dim": segment.cap, "dt": segment.dt, "steps": notes["steps"], "stopped_by": ended}
+            notes |= {
+                "segment": notes["segment"] + 1,
+                "steps": 0,
+                "start": time,
+                "rate": None,
+                "ends": [*notes["ends"], end],
+            }
+            later = self.segments[notes["segment"] :]
+            if len({own.cap for own in self.segments}) > 1 and (not later or later[0].cap != segment.cap):
+                finished_cap = segment.cap
+            stopped_by = None if later else ended
+        bond_dim = self.stepper.bond_dim(work)
+        return Position(work, Clock(position.clock.step + 1, time, bond_dim, largest, finished_cap, stopped_by, notes))
+
+    def fraction(self, clock: Clock) -> float | None:
+        return clock.time / self.spec.time if self.spec.time else None
+
+    def report(self, clock: Clock) -> dict[str, Any]:
+        notes, warnings = clock.notes, []
+        timed = self.spec.time is not None
+        if clock.stopped_by == "max_steps":
+            warnings.append(
+                f"not converged after max_steps = {self.spec.max_steps}: the state still changes by "
+                f"{notes['change']:.1e} a unit of time. Raise max_steps or dt"
+            )
+        if notes["roots"] > HEAVY_IN_ALL if timed else notes["root_rate"] > HEAVY_PER_TIME:
+            warnings.append(f"heavy truncation at bond_dim {self.segments[-1].cap}. Compare with a larger bond_dim")
+        return {
+            "discarded_weight": notes["largest"] if timed else clock.discarded_weight,
+            "total_discarded_weight": notes["sum"],
+            "schedule": notes["ends"],
+            **({} if timed else {"tolerance": self.segments[-1].tolerance}),
+            "warnings": warnings,
+        }

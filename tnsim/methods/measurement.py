@@ -1,0 +1,66 @@
+"""Measuring a state: every number with its error."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tnsim.dense.state import Dense
+from tnsim.engine import using
+from tnsim.inputs.spec import ListOf
+from tnsim.methods.environments import ContractionSpec, Progress, read_state
+from tnsim.methods.states import State, check_match
+from tnsim.model.hamiltonians import Hamiltonian
+from tnsim.model.observables import Observable, Result, Survey, build_survey
+
+
+class MeasureSpec(ContractionSpec):
+    observables: ListOf[Observable] = []
+
+
+@dataclass(frozen=True, eq=False)
+class Measurement(Mapping[str, Result]):
+    """The results by name, and how they were found."""
+
+    results: dict[str, Result]
+    contraction: str
+    chi: int | None
+    warnings: list[str]
+
+    @property
+    def next_first_chi(self) -> int:
+        """Where the measurement of a similar state should start to climb."""
+        return (self.chi or 1) // 2
+
+    def __getitem__(self, name: str) -> Result:
+        return self.results[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.results)
+
+    def __len__(self) -> int:
+        return len(self.results)
+
+
+def take_survey(
+    state: State, survey: Survey, spec: ContractionSpec, first_chi: int = 1, say: Progress = lambda _: None
+) -> Measurement:
+    reading = read_state(state, survey, spec, first_chi, say)
+    if math.isinf(reading.log_norm_error) and not isinstance(state, Dense):
+        # Nothing is known. A finite figure keeps the output valid JSON: all that the bonds could add to the norm.
+        reading = replace(reading, log_norm_error=sum(map(math.log, state.bond_dims)))
+    results = survey.results(reading)
+    doubtful = [name for name, result in results.items() if not result.contraction_converged]
+    doubt = f"the contraction's error is over the tolerance of {survey.tolerance:g} for {', '.join(doubtful)}"
+    return Measurement(results, reading.contraction, reading.chi, [*[doubt] * bool(doubtful), *reading.warnings])
+
+
+def measure(state: State, hamiltonian: Hamiltonian | None = None, observables: Any = (), **keys: Any) -> Measurement:
+    """The log norm, the energy if there is a Hamiltonian, and the observables. The keys are those of `measure`."""
+    if hamiltonian is not None:
+        check_match(state, hamiltonian)
+    spec = MeasureSpec.parse({"observables": observables, **keys}, "measure")
+    with using(device=state.device):
+        return take_survey(
+            state, build_survey(state.lattice, state.site, hamiltonian, spec.observables, spec.tolerance), spec
+        )

@@ -1,0 +1,1 @@
+"""Lattices, sites and operators, Hamiltonians and gates. No tensor networks."""

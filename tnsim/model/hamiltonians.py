@@ -1,0 +1,203 @@
+"""The models, and the Hamiltonian that one gives on a lattice."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+from pydantic import BeforeValidator
+
+from tnsim.errors import InputError
+from tnsim.inputs.spec import AsJson, Index, ListOf, Number, Spec, by_key, section
+from tnsim.model.lattices import Lattice
+from tnsim.model.sites import Site, find_site, site_name
+from tnsim.model.terms import At, Coupling, Operators, Term, coupling_values, find_places, make_terms
+
+Recipe = tuple[float, tuple[str, ...], str, str]  # a sign, the couplings that multiply, the operators, the places
+
+
+class TermSpec(Spec):
+    op: Operators
+    at: At | None = None
+    coeff: Coupling = 1.0
+
+
+class ModelSpec(Spec):
+    recipes: ClassVar[tuple[Recipe, ...]] = ()
+
+    kind: str
+    site: Annotated[str, BeforeValidator(site_name)] = "spin-1/2"
+    terms: ListOf[TermSpec] = []
+    seed: Index = 0
+
+
+def _fields(x: str, y: str, z: str) -> tuple[Recipe, ...]:
+    return (-1, ("hx",), x, "sites"), (-1, ("hy",), y, "sites"), (-1, ("hz",), z, "sites")
+
+
+def _exchange(coupling: str, at: str) -> tuple[Recipe, ...]:
+    return (1, (coupling,), "Sx Sx", at), (1, (coupling,), "Sy Sy", at), (1, (coupling, "delta"), "Sz Sz", at)
+
+
+class SpinModel(ModelSpec):
+    hx: Coupling = 0.0
+    hy: Coupling = 0.0
+    hz: Coupling = 0.0
+
+
+class Heisenberg(SpinModel):
+    recipes = (*_exchange("J", "bonds"), *_exchange("J2", "next_bonds"), *_fields("Sx", "Sy", "Sz"))
+
+    J: Coupling = 1.0
+    delta: Coupling = 1.0
+    J2: Coupling = 0.0
+
+
+class Ising(SpinModel):
+    recipes = ((-1, ("J",), "Z Z", "bonds"), *_fields("X", "Y", "Z"))
+
+    J: Coupling = 1.0
+
+
+class Kitaev(SpinModel):
+    recipes = (*[(-1, (f"K{a}",), f"S{a} S{a}", f"bonds:{a}") for a in "xyz"], *_fields("Sx", "Sy", "Sz"))
+
+    Kx: Coupling = 1.0
+    Ky: Coupling = 1.0
+    Kz: Coupling = 1.0
+
+
+MODELS = {"heisenberg": Heisenberg, "ising": Ising, "kitaev": Kitaev, "custom": ModelSpec}
+Model = Annotated[ModelSpec, by_key("kind", MODELS), AsJson]
+Parameters = Annotated[dict[str, Number], BeforeValidator(section)]
+
+
+class _Request(Spec):
+    model: Model
+    parameters: Parameters = {}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Hamiltonian:
+    """A sum of terms. `drawn` holds the random couplings, by key."""
+
+    lattice: Lattice
+    site: Site
+    terms: tuple[Term, ...]
+    drawn: Mapping[str, list[float]]
+
+    def __repr__(self) -> str:
+        labels = list(dict.fromkeys(term.label for term in self.terms))
+        shown = " + ".join(labels[:12]) + (f" + {len(labels) - 12} more" if len(labels) > 12 else "")
+        return f"H = {shown or 0}".replace("+ -", "- ")
+
+    def product_energies(self, vectors: np.ndarray) -> np.ndarray:
+        """The value of every term at every place, in the product state with these normalised vectors."""
+        parts = [np.zeros(0)]
+        for term in self.terms:
+            values = term.coefficients
+            for operator, sites in zip(term.operators, term.places.T):
+                values = values * np.einsum("np,pq,nq->n", vectors[sites].conj(), operator, vectors[sites])
+            parts.append(values)
+        return np.concatenate(parts)
+
+    @cached_property
+    def is_real(self) -> bool:
+        """Whether each term is real, given that every operator is either real or imaginary."""
+        phases = [1j ** sum(bool(op.imag.any()) for op in term.operators) for term in self.terms]
+        return not any((term.coefficients * phase).imag.any() for term, phase in zip(self.terms, phases))
+
+    @cached_property
+    def scale(self) -> float:
+        """The typical energy of one place, in units where a Heisenberg bond with J = 1 has 1."""
+        strengths: dict[tuple[int, ...], float] = {}
+        for term in self.terms:
+            if any(np.ptp(np.diag(op)) or (op - np.diag(np.diag(op))).any() for op in term.operators):  # no constant
+                sizes = np.abs(term.coefficients) * term.bound * 4 / 3
+                for place, size in zip(map(tuple, np.sort(term.places).tolist()), sizes.tolist()):
+                    strengths[place] = strengths.get(place, 0) + size
+        by_width = [[size for place, size in strengths.items() if size and (len(place) > 1) == wide] for wide in (0, 1)]
+        return max((float(np.mean(sizes)) for sizes in by_width if sizes), default=1.0)
+
+
+@contextlib.contextmanager
+def about(key: str) -> Iterator[None]:
+    """Put a key before the message of any refusal."""
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"{key}: {str(error).removesuffix('.')}.") from None
+
+
+def _label(op: str, at: Any, values: np.ndarray) -> str:
+    where = at if isinstance(at, str) else f"{len(values)} place{'s' * (len(values) != 1)}"
+    size = f"{values[0]:.6g}" if (values == values[0]).all() else "c(i)"
+    return f"{f'({size})' if 'j' in size else size} {op} on {where}"
+
+
+def _check_hermitian(hamiltonian: Hamiltonian, where: str) -> None:
+    """Product states span all operators, so H is Hermitian if its value in a random one is real."""
+    if all(term.is_hermitian and not term.coefficients.imag.any() for term in hamiltonian.terms):
+        return
+    random = np.random.default_rng(0)
+    for _ in range(2):
+        vectors = random.normal(size=(hamiltonian.lattice.sites, hamiltonian.site.dim, 2)) @ [1, 1j]
+        values = hamiltonian.product_energies(vectors / np.linalg.norm(vectors, axis=1, keepdims=True))
+        if abs(values.imag.sum()) > 1e-10 * np.linalg.norm(values.imag) + 1e-14 * np.linalg.norm(values):
+            raise InputError(
+                f"{where}: the Hamiltonian is not Hermitian. Add each term's conjugate (Sm Sp beside Sp Sm, with the "
+                f"conjugate coefficient), and keep the couplings real. It is {hamiltonian}."
+            )
+
+
+def build_hamiltonian(
+    lattice: Lattice, spec: ModelSpec, parameters: Mapping[str, complex], where: str = "model"
+) -> Hamiltonian:
+    site = find_site(spec.site)
+    couplings = dict(spec) | {f"terms.{number}.coeff": term.coeff for number, term in enumerate(spec.terms)}
+    custom = [(1, (f"terms.{number}.coeff",), term.op, term.at) for number, term in enumerate(spec.terms)]
+    terms: list[Term] = []
+    drawn: dict[str, list[float]] = {}
+    for sign, keys, op, at in (*spec.recipes, *custom):
+        if couplings[keys[0]] == 0 and not keys[0].startswith("terms"):
+            continue
+        own_key = f"{where}.{keys[0].removesuffix('.coeff')}"
+        with about(own_key):
+            values = np.full(len(find_places(lattice, at, len(op.split()))[0]), float(sign))
+        for key in keys:
+            with about(f"{where}.{key}"):
+                stream = f"{key} at next_bonds" if at == "next_bonds" and key == "delta" else key
+                factor = coupling_values(couplings[key], len(values), parameters, spec.seed, stream)
+            values = values * factor
+            if isinstance(couplings[key], dict):
+                drawn[stream] = factor.tolist()
+        with about(own_key):
+            label = _label(op, at or ("sites", "bonds")[len(op.split()) - 1], values) if values.any() else ""
+            terms += [term for term in make_terms(lattice, site, op, at, values, label) if term.coefficients.any()]
+    if spec.kind == "custom" and not spec.terms:
+        raise InputError(f"{where}: a custom model needs `terms`, as in [{{op: Z Z, at: bonds, coeff: 1}}].")
+    built = Hamiltonian(lattice, site, tuple(terms), drawn)
+    _check_hermitian(built, where)
+    return built
+
+
+def changed_model(base: ModelSpec, changes: Mapping[str, Any]) -> ModelSpec:
+    """A model with some keys replaced. Another kind keeps only the keys that it has too."""
+    keys, changes = base.plain(), dict(changes)
+    if "kind" in changes:
+        kind = type(_Request.parse({"model": {"kind": changes["kind"]}}).model)
+        keys = {key: value for key, value in keys.items() if key in kind.model_fields}
+    changed = _Request.parse({"model": keys | changes}).model
+    if changed.site != base.site:
+        raise InputError("model.site cannot change between stages. Set it in the top-level model.")
+    return changed
+
+
+def hamiltonian(
+    lattice: Lattice, kind: str, parameters: Mapping[str, complex] | None = None, **keys: Any
+) -> Hamiltonian:
+    """A Hamiltonian from the keys of a configuration's `model` section, as in `hamiltonian(lattice, "ising", hx=2)`."""
+    request = _Request.parse({"model": {"kind": kind, **keys}, "parameters": parameters})
+    return build_hamiltonian(lattice, request.model, request.parameters)

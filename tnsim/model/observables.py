@@ -1,0 +1,178 @@
+"""The quantities that a user asks for, and their values and errors from a reading."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import BeforeValidator
+
+from tnsim.errors import InputError
+from tnsim.inputs.spec import Spec, named
+from tnsim.model.hamiltonians import Hamiltonian, about
+from tnsim.model.lattices import Lattice
+from tnsim.model.readings import Questions, Reading
+from tnsim.model.sites import Site
+from tnsim.model.terms import At, Operators, Term, find_places, make_terms
+
+TOTALS = ("energy", "log_norm")
+RESERVED = (*TOTALS, "energy_per_site", "log_norm_per_site", "stage", "step", "time", "bond_dim", "discarded_weight")
+ROUNDING = 2e-14  # relative to the sum of the sizes of a value's parts
+
+
+def _name(value: Any) -> str:
+    name = str(value).strip()
+    if not 0 < len(name) <= 200 or not name.isprintable() or name[0] in "=+-@":  # a spreadsheet would run a formula
+        raise InputError("a name is one line of up to 200 characters that does not begin with =, +, - or @")
+    return name
+
+
+class ObservableSpec(Spec):
+    op: Operators
+    name: Annotated[str, BeforeValidator(_name)] | None = None
+    at: At | None = None
+    reduce: Annotated[str, named("mean", "staggered", "abs_mean")] | None = None
+
+
+Observable = Annotated[
+    ObservableSpec, BeforeValidator(lambda value: {"op": value} if isinstance(value, str) else value)
+]
+
+
+@dataclass(frozen=True)
+class Result:
+    """A measured number, or one for each place in `at`."""
+
+    value: Any
+    contraction_error: float
+    contraction_converged: bool
+    at: list[list[int]] | None = None
+    imag: Any = None  # for an operator that is not Hermitian
+
+    def plain(self) -> dict[str, Any]:
+        return {key: np.asarray(item).tolist() for key, item in vars(self).items() if item is not None}
+
+
+@dataclass(frozen=True, eq=False)
+class Quantity:
+    """The values of some terms, times their coefficients: each alone, their `sum`, or the sum of their sizes."""
+
+    name: str
+    terms: tuple[Term, ...]
+    combine: str = "each"  # each, sum or abs_sum
+    real: bool = True
+    at: list[list[int]] | None = None
+
+    @cached_property
+    def coefficients(self) -> np.ndarray:
+        return np.concatenate([np.zeros(0), *(term.coefficients for term in self.terms)])
+
+    @cached_property
+    def bounds(self) -> np.ndarray:
+        sizes = np.repeat([term.bound for term in self.terms], [len(term.places) for term in self.terms])
+        return np.abs(self.coefficients) * sizes
+
+
+def _observable(lattice: Lattice, site: Site, spec: ObservableSpec) -> Quantity:
+    name, places = spec.name or spec.op, find_places(lattice, spec.at, len(spec.op.split()))[0]
+    if name in RESERVED:
+        raise InputError(f"the name {name} is taken by a result that is always reported. Choose another")
+    if spec.reduce and not len(places):
+        raise InputError("there are no places to average over. Change `at`")
+    weights = np.full(len(places), 1 / len(places) if spec.reduce else 1.0)
+    if spec.reduce == "staggered":
+        if lattice.sublattice is None:
+            raise InputError("staggered needs a bipartite lattice. Use abs_mean")
+        weights = weights * lattice.sublattice[places[:, 0]]
+    terms = tuple(make_terms(lattice, site, spec.op, spec.at, weights))
+    real = all(term.is_hermitian for term in terms)
+    if spec.reduce:
+        return Quantity(name, terms, *(("abs_sum", True) if spec.reduce == "abs_mean" else ("sum", real)))
+    return Quantity(name, terms, "each", real, places.tolist())
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    """All that one measurement reports: the log norm, and these quantities."""
+
+    lattice: Lattice
+    quantities: tuple[Quantity, ...]
+    tolerance: float
+
+    @cached_property
+    def questions(self) -> Questions:
+        return Questions(self.lattice, tuple(term for quantity in self.quantities for term in quantity.terms))
+
+    @property
+    def names(self) -> list[str]:
+        own = [quantity.name for quantity in self.quantities]
+        totals = [name + form for name in TOTALS if name in (*own, "log_norm") for form in ("", "_per_site")]
+        return totals + [name for name in own if name not in TOTALS]
+
+    def only(self, names: Sequence[str]) -> "Survey":
+        wanted = {*names, *[name.removesuffix("_per_site") for name in names if name in RESERVED]}
+        return replace(self, quantities=tuple(quantity for quantity in self.quantities if quantity.name in wanted))
+
+    def results(self, reading: Reading) -> dict[str, Result]:
+        sites = self.lattice.sites
+        rounding = ROUNDING * (sites + abs(reading.log_norm))
+        found = {"log_norm": self._judged(reading.log_norm, reading.log_norm_error, rounding, sites)}
+        start = 0
+        for quantity in self.quantities:
+            part = slice(start, start := start + len(quantity.coefficients))
+            value, error = _combined(quantity, reading, part)
+            rounding = ROUNDING * (
+                quantity.bounds.max(initial=0) if quantity.combine == "each" else quantity.bounds.sum()
+            )
+            result = self._judged(value.real, error, rounding, sites if quantity.name in TOTALS else 1)
+            found[quantity.name] = replace(result, at=quantity.at, imag=None if quantity.real else value.imag)
+        for name in found.keys() & TOTALS:
+            whole = found[name]
+            found[f"{name}_per_site"] = replace(
+                whole, value=whole.value / sites, contraction_error=whole.contraction_error / sites
+            )
+        return {name: found[name] for name in self.names}
+
+    def _judged(self, value: Any, error: float, rounding: float, share: int) -> Result:
+        # Rounding is part of the error, but no larger chi would lessen it.
+        return Result(
+            value if np.ndim(value) else float(value), float(error + rounding), bool(error / share <= self.tolerance)
+        )
+
+    def converged(self, reading: Reading) -> bool:
+        return all(result.contraction_converged for result in self.results(reading).values())
+
+
+def _combined(quantity: Quantity, reading: Reading, part: slice) -> tuple[Any, float]:
+    """A quantity's value and its error."""
+    values = quantity.coefficients * reading.values[part]
+    shifts = [quantity.coefficients * shift[part] for shift in reading.shifts]
+    spread = np.abs(quantity.coefficients) * (0 if reading.spread is None else reading.spread[part])
+    limit = quantity.bounds + np.abs(values)  # no error is larger than this
+    if quantity.combine == "each":
+        errors = np.abs([np.zeros(len(values)), *shifts]).max(axis=0) + spread
+        return values, float(np.minimum(errors, limit).max(initial=0))
+    if quantity.combine == "abs_sum":
+        values, shifts = np.abs(values), [np.abs(shift) for shift in shifts]
+    # The parts of a shift may cancel by chance, so their sum counts as no smaller than that of random signs.
+    error = max((max(abs(shift.sum()), np.linalg.norm(shift)) for shift in shifts), default=0) + spread.sum()
+    return values.sum(), float(min(error, limit.sum()))
+
+
+def build_survey(
+    lattice: Lattice,
+    site: Site,
+    hamiltonian: Hamiltonian | None,
+    observables: Sequence[ObservableSpec],
+    tolerance: float,
+) -> Survey:
+    quantities = {"energy": Quantity("energy", hamiltonian.terms, "sum")} if hamiltonian else {}
+    for number, spec in enumerate(observables):
+        if spec.op in (*TOTALS, "energy_per_site", "log_norm_per_site"):
+            continue  # always reported
+        with about(f"measure.observables.{number}"):
+            quantity = _observable(lattice, site, spec)
+            if quantities.setdefault(quantity.name, quantity) is not quantity:
+                raise InputError(f"two observables are called {quantity.name!r}. Give each its own `name`")
+    return Survey(lattice, tuple(quantities.values()), tolerance)

@@ -1,0 +1,100 @@
+"""The questions that a measurement asks of an environment, and the form of its answers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from tnsim.errors import NumericalError
+from tnsim.model.lattices import Lattice
+from tnsim.model.terms import Term
+
+String = dict[int, np.ndarray]  # an operator for each of some sites
+
+
+@dataclass(frozen=True, eq=False)
+class Questions:
+    """The value of each term at each of its places. Sites and bonds are served by shared density matrices."""
+
+    lattice: Lattice
+    terms: tuple[Term, ...] = ()
+
+    @cached_property
+    def sites(self) -> list[int]:
+        return sorted({site for term in self.terms if len(term.operators) == 1 for site in term.places[:, 0].tolist()})
+
+    @cached_property
+    def bonds(self) -> list[int]:
+        return sorted({bond for term in self.terms for bond in term.bonds.tolist() if bond >= 0})
+
+    @cached_property
+    def strings(self) -> list[String]:
+        """The products at all other places."""
+        return [
+            dict(zip(place, term.operators))
+            for term in self.terms
+            if len(term.operators) > 1
+            for place in term.places[term.bonds < 0].tolist()
+        ]
+
+    @cached_property
+    def places(self) -> list[list[int]]:
+        """The sites of each density matrix that is needed: first for `sites`, then for `bonds`."""
+        return [[site] for site in self.sites] + [self.lattice.pairs[bond] for bond in self.bonds]
+
+    def values(self, densities: Sequence[np.ndarray], strings: Sequence[complex]) -> np.ndarray:
+        """One value for each place of each term, from the answers for `places` and for `strings`.
+
+        A density matrix has its ket axes first, and need not be normalised.
+        """
+        on_sites, on_bonds = (
+            _unit_trace(np.array(part)) for part in (densities[: len(self.sites)], densities[len(self.sites) :])
+        )
+        far, parts = iter(strings), [np.zeros(0, dtype=complex)]
+        for term in self.terms:
+            if len(term.operators) == 1:
+                parts.append(
+                    np.einsum("npq,qp->n", on_sites[np.searchsorted(self.sites, term.places[:, 0])], term.matrix)
+                )
+                continue
+            values, near = np.zeros(len(term.places), dtype=complex), term.bonds >= 0
+            if near.any():
+                rho = on_bonds[np.searchsorted(self.bonds, term.bonds[near])]
+                forward = self.lattice.bonds[term.bonds[near], 0] == term.places[near, 0]
+                both = [np.einsum("npq,qp->n", rho, np.kron(*term.operators[::way])) for way in (1, -1)]
+                values[near] = np.where(forward, *both)
+            values[~near] = [next(far) for _ in range(np.count_nonzero(~near))]
+            parts.append(values)
+        return np.concatenate(parts)
+
+
+def _unit_trace(densities: np.ndarray) -> np.ndarray:
+    if not len(densities):
+        return densities
+    size = round(densities[0].size ** 0.5)
+    densities = densities.reshape(-1, size, size)
+    traces = np.trace(densities, axis1=1, axis2=2)
+    if not (np.isfinite(densities).all() and traces.all()):
+        raise NumericalError("a density matrix is zero or not finite. Check the state, or raise measure.chi.")
+    densities = densities / traces[:, None, None]
+    return (densities + densities.conj().mT) / 2  # what is not Hermitian is the contraction's error
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """An environment's answers, and how far they may be from the exact contraction.
+
+    Each of `shifts` is a plausible error of all the values at once, so its parts can cancel in a sum. `spread` bounds
+    the error of each value alone, so its parts add up.
+    """
+
+    contraction: str
+    log_norm: float
+    values: np.ndarray
+    log_norm_error: float = 0.0
+    shifts: tuple[np.ndarray, ...] = ()
+    spread: np.ndarray | None = None
+    chi: int | None = None
+    warnings: tuple[str, ...] = ()
+    memo: dict[str, np.ndarray] = field(default_factory=dict)  # speeds up the reading of a similar state

@@ -1,0 +1,1 @@
+"""Projected entangled pair states: the state, its updates and its environments."""

@@ -1,0 +1,178 @@
+"""The boundary environment at one chi: which rows serve which question, the passes, and the answers."""
+
+import cmath
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from tnsim.engine import parallel_map
+from tnsim.model.readings import Questions, String
+from tnsim.peps.boundary import Boundary, pass_row
+from tnsim.peps.exact import zero_state
+from tnsim.peps.kets import Kets
+from tnsim.peps.rows import DOWN, UP, Rows, find_rows
+from tnsim.peps.state import PHYS
+from tnsim.peps.strips import make_strip, read_strip
+
+Boundaries = dict[tuple[int, int, int], Boundary]  # by direction, way and the row just passed
+THREADED_WORK = 3e6  # multiplications a site; below this, threads only fight over Python's lock
+
+
+@dataclass(frozen=True)
+class Task:
+    """What one strip answers, by position in `Questions.places` and `Questions.strings`."""
+
+    direction: int
+    first: int
+    last: int
+    places: list[int] = field(default_factory=list)
+    strings: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True, eq=False)
+class Rung:
+    """The answers at one chi."""
+
+    chi: int
+    log_norms: np.ndarray  # from each strip
+    values: np.ndarray
+    row_gains: np.ndarray  # how much each row changed a boundary's log scale
+    exact: bool
+
+
+@dataclass(frozen=True, eq=False)
+class BoundaryContraction:
+    kets: Kets
+    questions: Questions
+
+    @cached_property
+    def directions(self) -> tuple[Rows, ...]:
+        return find_rows(self.kets.lattice)
+
+    @cached_property
+    def tasks(self) -> list[Task]:
+        """Each question goes to the direction in which it spans the fewest rows. The middle row gives the norm."""
+        middle = len(self.directions[0]) // 2
+        tasks = {(0, middle, middle): Task(0, middle, middle)}
+        for kind, items in (("places", self.questions.places), ("strings", self.questions.strings)):
+            for number, sites in enumerate(items):
+                spans = [
+                    (direction, min(levels := [rows.level[site] for site in sites]), max(levels))
+                    for direction, rows in enumerate(self.directions)
+                ]
+                key = min(spans, key=lambda span: span[2] - span[1])
+                getattr(tasks.setdefault(key, Task(*key)), kind).append(number)
+        return list(tasks.values())
+
+    @cached_property
+    def passes(self) -> dict[tuple[int, int], range]:
+        """The rows that the boundary of each direction and way has to pass."""
+        passes = {}
+        for direction, rows in enumerate(self.directions):
+            if own := [task for task in self.tasks if task.direction == direction]:
+                passes[direction, DOWN] = range(max(task.last if _tall(task) else task.first for task in own))
+                passes[direction, UP] = range(len(rows) - 1, min(task.last for task in own), -1)
+        return passes
+
+    @cached_property
+    def _loads(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each site of each piece of work: the size of its open bond legs, the largest link there, and a count."""
+        dims, loads = self.kets.dims, []
+
+        def add(rows: Rows, first: int, last: int, depth: int, count: float) -> None:
+            widths = np.array(rows.widths(first, last, dims)) ** 2
+            share = np.cumsum(np.log([dims[b] for _, bonds in rows.cut(first, DOWN) for b in bonds] or [1])) * 2
+            link = min(share[-1] / 2, depth * math.log(widths[:, 1].max()), 30)
+            loads.extend((wide, math.exp(link), count) for wide in widths[:, 0])
+
+        for (direction, _), passed in self.passes.items():
+            for depth, row in enumerate(passed, 1):
+                add(self.directions[direction], row, row, depth, 9)
+        for task in self.tasks:
+            rows, count = self.directions[task.direction], 16 if task.places else 8
+            extra = len(task.strings) * (14 * (task.last - task.first) if _tall(task) else 1)
+            add(rows, task.last if _tall(task) else task.first, task.last, len(rows), count + extra)
+        wide, link, counts = np.array(loads).T
+        return wide, link, counts
+
+    def narrowest(self) -> float:
+        """The size of all the ket bonds that the widest cut severs: a guide to what an exact contraction would cost."""
+        logs = [
+            max(
+                sum(math.log(self.kets.dims[b]) for _, bonds in rows.cut(row, DOWN) for b in bonds)
+                for row in range(len(rows))
+            )
+            for rows in self.directions
+        ]
+        return math.exp(min(*logs, 100))
+
+    def work(self, chi: int) -> float:
+        """About the multiplications that `read` takes, with Python's share counted at their rate."""
+        wide, link, counts = self._loads
+        size = np.minimum(link, chi)
+        return float((counts * (size**2 * wide * (size + 2 * max(self.kets.dims, default=1) ** 2) / 2 + 6e5)).sum())
+
+    def memory(self, chi: int, threads: int) -> float:
+        """Bytes for the boundaries, those of the last chi, and each thread's largest step."""
+        wide, link, counts = self._loads
+        d, width = self.kets.tensors[0].size(PHYS), 16 if any(t.is_complex for t in self.kets.tensors) else 8
+        entries = np.minimum(link, chi) ** 2 * wide
+        stored = entries[counts == 9].sum() / max(self.kets.dims, default=1) ** 2
+        row = 2 * (1 + d * d) * max(map(len, self.directions[-1].sites)) / max(self.kets.dims, default=1) ** 2
+        return float(width * (stored + threads * entries.max() * (2 * d * d + d + row)))
+
+    def read(self, chi: int, boundaries: Boundaries, sweeps: int) -> Rung:
+        """Contract at `chi`. `boundaries` holds guesses, if any, and is filled with the new boundaries."""
+        threaded = self.work(chi) > THREADED_WORK * self._loads[2].sum()
+
+        def run_pass(key: tuple[int, int]) -> list[float]:
+            boundary, gains = Boundary(), []
+            for row in self.passes[key]:
+                rows, guess = self.directions[key[0]], boundaries.get((*key, row))
+                new = pass_row(self.kets, rows, row, key[1], boundary, chi, guess, sweeps + (guess is None))
+                gains.append(new.log_scale - boundary.log_scale)
+                boundary = boundaries[(*key, row)] = new
+            return gains
+
+        gains = [gain for own in parallel_map(run_pass, self.passes, threaded) for gain in own]
+        densities: dict[int, np.ndarray] = {}
+        strings: dict[int, complex] = {}
+        log_norms, exact = [], all(boundary.exact for boundary in boundaries.values())
+        for task, answers in zip(
+            self.tasks, parallel_map(lambda task: self._answer(task, chi, boundaries), self.tasks, threaded)
+        ):
+            densities.update(zip(task.places, answers[0]))
+            strings.update(zip(task.strings, answers[1]))
+            log_norms.append(self.kets.log_scale + answers[2] / 2)
+        if not np.isfinite(log_norms).all():
+            raise zero_state()
+        ordered = ([table[number] for number in range(len(table))] for table in (densities, strings))
+        return Rung(chi, np.array(log_norms), self.questions.values(*ordered), np.array(gains), exact)
+
+    def _answer(self, task: Task, chi: int, boundaries: Boundaries) -> tuple[list[np.ndarray], list[complex], float]:
+        rows, strings = self.directions[task.direction], [self.questions.strings[number] for number in task.strings]
+
+        def past(way: int, row: int) -> Boundary:
+            return boundaries.get((task.direction, way, row), Boundary())
+
+        bottom = past(UP, task.last + 1)
+        if not _tall(task):
+            strip = make_strip(self.kets, rows, task.first, task.last, past(DOWN, task.first - 1), bottom)
+            return read_strip(strip, [self.questions.places[number] for number in task.places], strings)
+
+        def value(string: String) -> tuple[complex, float]:
+            """A boundary carries the operators down to the last row."""
+            changed, top = self.kets.acted_on(string), past(DOWN, (task.first if string else task.last) - 1)
+            for row in range(task.first, task.last) if string else ():
+                top = pass_row(self.kets, rows, row, DOWN, top, chi, past(DOWN, row), 2, changed)
+            return make_strip(self.kets, rows, task.last, task.last, top, bottom).value(changed)
+
+        plain, log_plain = value({})
+        ratios = [own / plain * cmath.exp(log_own - log_plain) for own, log_own in map(value, strings)] if plain else []
+        return [], ratios, log_plain if plain else -math.inf
+
+
+def _tall(task: Task) -> bool:
+    return task.last - task.first > 1

@@ -1,0 +1,84 @@
+"""The exact environment: the whole network of kets and bras, contracted along a tree."""
+
+import math
+from dataclasses import dataclass
+
+from tnsim.engine import Tensor, contract_scaled, squeeze
+from tnsim.engine.paths import Network, find_tree
+from tnsim.engine.variants import Change, Node, Variant, VariantPlan, contract_variants, plan_variants
+from tnsim.errors import InputError
+from tnsim.model.lattices import Lattice
+from tnsim.model.readings import Questions, Reading
+from tnsim.peps.kets import Kets, Pair, density_legs
+from tnsim.peps.state import PHYS
+
+CANCELLED = -32.0  # the log of the smallest squared norm that a site, or a sum of slices, can tell from rounding noise
+
+
+def zero_state() -> InputError:
+    return InputError("the state is zero, so it cannot be normalised. Check the tensors of the start.")
+
+
+def _sweeps(lattice: Lattice) -> tuple[tuple[int, ...], ...]:
+    """Site numbers already run along y. This is the order along x."""
+    cells = lattice.coordinates
+    return () if cells is None else (tuple(sorted(range(lattice.sites), key=lambda site: cells[site, 1])),)
+
+
+@dataclass(frozen=True, eq=False)
+class ExactContraction:
+    kets: Kets
+    questions: Questions
+    nodes: list[Node]
+    replacements: dict[Change, Node]
+    variants: list[Variant]
+    plan: VariantPlan
+
+    def read(self) -> Reading:
+        log_scale, value, answers = contract_variants(self.plan, self.nodes, self.replacements, self.variants)
+        if not value.real > math.exp(CANCELLED):
+            raise zero_state()
+        count = len(self.questions.places)
+        values = self.questions.values(answers[:count], [complex(answer) / value for answer in answers[count:]])
+        return Reading("exact", self.kets.log_scale + (log_scale + math.log(value.real)) / 2, values)
+
+
+def plan_exact(kets: Kets, questions: Questions) -> ExactContraction:
+    """Raises `TooLargeError` if the contraction cannot be done."""
+
+    def node(pair: Pair) -> Node:
+        return tuple(map(squeeze, pair))
+
+    replacements: dict[Change, Node] = {
+        (site, -1): node(kets.opened(site)) for site in sorted({site for place in questions.places for site in place})
+    }
+    variants = [Variant(frozenset((site, -1) for site in place), density_legs(place)) for place in questions.places]
+    operators: dict[bytes, int] = {}  # strings share the work on an operator that they have in common
+    for string in questions.strings:
+        names = {
+            site: operators.setdefault(op.astype(complex).tobytes(), len(operators)) for site, op in string.items()
+        }
+        replacements |= {(site, names[site]): node(pair) for site, pair in kets.acted_on(string).items()}
+        variants.append(Variant(frozenset(names.items())))
+    nodes = list(map(node, kets.pairs))
+    plan = plan_variants(nodes, replacements, variants, _sweeps(kets.lattice))
+    return ExactContraction(kets, questions, nodes, replacements, variants, plan)
+
+
+def _single_layer(kets: Kets) -> list[Tensor]:
+    return [t.rename({PHYS: (PHYS, site)}) for site, t in enumerate(kets.tensors)]
+
+
+def vector_work(kets: Kets) -> float:
+    """About the multiplications that `state_vector` takes."""
+    bonds, sites = len(kets.dims), range(kets.lattice.sites)
+    inputs = tuple((*own, bonds + site) for site, own in enumerate(kets.lattice.incident))
+    sizes = (*kets.dims, *[t.size(PHYS) for t in kets.tensors])
+    return find_tree(Network(inputs, sizes, tuple(bonds + site for site in sites))).work()
+
+
+def state_vector(kets: Kets) -> tuple[Tensor, float]:
+    """The amplitudes, with a leg named by each site's number, and their log scale."""
+    legs = [(PHYS, site) for site in range(kets.lattice.sites)]
+    vector, log_scale = contract_scaled(*_single_layer(kets), output=legs)
+    return vector.rename({leg: leg[1] for leg in legs}), kets.log_scale + log_scale

@@ -1,0 +1,86 @@
+"""The network of <state|state>, site by site: what the exact and boundary environments contract."""
+
+import functools
+from dataclasses import dataclass
+
+from tnsim.engine import STACK, Tensor, blas_threads, chain, join, norm, reciprocal, sqrt, tensor, truncated_svd
+from tnsim.model.lattices import Lattice
+from tnsim.model.readings import String
+from tnsim.peps.packed import Packed, pack_kets, rescaled, unpack
+from tnsim.peps.simple_update import NEW_BOND, BondChange, change_bonds
+from tnsim.peps.state import PHYS, Peps
+
+BALANCING_SWEEPS = 20
+BALANCED = 0.7  # a sweep that leaves every tensor this much of its norm is not worth keeping
+
+Pair = tuple[Tensor, Tensor]  # a ket and its bra, in which the leg of bond b is called ~b
+
+
+@dataclass(frozen=True, eq=False)
+class Kets:
+    """The state is exp(log_scale) times the network of `tensors`, which have norm 1 and hold the weights."""
+
+    lattice: Lattice
+    tensors: tuple[Tensor, ...]
+    dims: list[int]
+    log_scale: float
+
+    @functools.cached_property
+    def pairs(self) -> list[Pair]:
+        kets = [t.rename({PHYS: ket_leg(site)}) for site, t in enumerate(self.tensors)]
+        return [(t, t.conj().rename({bond: ~bond for bond in bonds})) for t, bonds in zip(kets, self.lattice.incident)]
+
+    def opened(self, site: int) -> Pair:
+        """With the physical legs left apart."""
+        ket, bra = self.pairs[site]
+        return ket, bra.rename({ket_leg(site): bra_leg(site)})
+
+    def acted_on(self, string: String) -> dict[int, Pair]:
+        """With an operator between the ket and the bra."""
+        changed = {}
+        for site, operator in string.items():
+            ket, bra = self.pairs[site]
+            acted = chain(tensor(operator, (PHYS, ket_leg(site)), ket.device), ket)
+            changed[site] = (acted.rename({PHYS: ket_leg(site)}), bra)
+        return changed
+
+
+def ket_leg(site: int) -> tuple[str, int]:
+    return "ket", site
+
+
+def bra_leg(site: int) -> tuple[str, int]:
+    return "bra", site
+
+
+def density_legs(place: list[int]) -> tuple[tuple[str, int], ...]:
+    return (*map(ket_leg, place), *map(bra_leg, place))
+
+
+def _balance(packed: Packed, colour: int) -> Packed:
+    """Choose the basis on each bond that gives its two tensors the least norm. The state does not change."""
+
+    def rule(root_a: Tensor, root_b: Tensor) -> BondChange:
+        a, b = root_a.rename({"root": "a"}), root_b.rename({"root": "b"})
+        kept = truncated_svd(chain(a, b), ("b",), NEW_BOND, 2**62)
+        scale = reciprocal(sqrt(kept.s * tensor(kept.norm, (STACK,), a.device)))
+        first, second = chain(kept.v.conj(), b) * scale, chain(kept.u.conj(), a) * scale
+        return BondChange(first, second, kept.s.rename({NEW_BOND: colour}), 0.0, kept.discarded, kept.rank)
+
+    return change_bonds(packed, colour, (colour,), rule, (), precise=True)[0]
+
+
+def _balanced(packed: Packed) -> Packed:
+    """Undo a lopsided choice of bases on the bonds, which would mislead a truncation. A fair one is left alone."""
+    for _ in range(BALANCING_SWEEPS):
+        better = functools.reduce(_balance, range(len(packed.weights)), packed)
+        if join([norm(t) for t in better.stacks]).numpy().min() > BALANCED:
+            break
+        packed = rescaled(better, norm)
+    return packed
+
+
+def kets_of(state: Peps) -> Kets:
+    with blas_threads(1):
+        whole = unpack(_balanced(rescaled(pack_kets(state), norm)))
+    return Kets(state.lattice, whole.tensors, whole.bond_dims, whole.log_scale)

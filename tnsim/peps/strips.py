@@ -1,0 +1,101 @@
+"""Measurements inside one or two rows, between the boundaries above and below them.
+
+  +---- top ----+
+[left]--site--[right]
+  +--- bottom --+
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tnsim.engine import Tensor, chain, log_product, normalise, stop_if_asked, tensor, to_host
+from tnsim.model.readings import String
+from tnsim.peps.boundary import Boundary, arrivals
+from tnsim.peps.kets import Kets, Pair, bra_leg, density_legs, ket_leg
+from tnsim.peps.rows import DOWN, UP, Rows
+from tnsim.peps.state import PHYS
+
+
+@dataclass(frozen=True, eq=False)
+class Strip:
+    kets: Kets
+    sites: list[int]
+    above: list[tuple[Tensor, ...]]
+    below: list[tuple[Tensor, ...]]
+    one: Tensor  # the environment beyond either end
+    log_scale: float
+
+    def absorb(self, env: Tensor, place: int, pair: Pair | None = None) -> Tensor:
+        """Move an environment over one site, in either direction."""
+        stop_if_asked()
+        pair = pair or self.kets.pairs[self.sites[place]]
+        first, last = self.above[place], self.below[place]
+        return chain(env, *first, *pair, *last)
+
+    def value(self, changed: Mapping[int, Pair]) -> tuple[complex, float]:
+        """The whole network with some sites replaced: a number of order 1, and its log scale."""
+        env, factors = self.one, []
+        for place, site in enumerate(self.sites):
+            env, factor = normalise(self.absorb(env, place, changed.get(site)))
+            factors.append(factor.data)
+        return env.item(), self.log_scale + log_product(env.device, factors)
+
+
+def make_strip(kets: Kets, rows: Rows, first: int, last: int, top: Boundary, bottom: Boundary) -> Strip:
+    sites = rows.strip(first, last)
+    above, below = arrivals(rows, first - 1, DOWN, top, sites), arrivals(rows, last + 1, UP, bottom, sites)
+    return Strip(kets, sites, above, below, tensor(1, (), kets.tensors[0].device), top.log_scale + bottom.log_scale)
+
+
+def read_strip(
+    strip: Strip, places: Sequence[list[int]], strings: Sequence[String]
+) -> tuple[list[np.ndarray], list[complex], float]:
+    """The density matrices of places of one or two sites, the values of strings, and the log of <state|state>."""
+    kets, sites, count = strip.kets, strip.sites, len(strip.sites)
+    where = {site: place for place, site in enumerate(sites)}
+    spans = [sorted(where[site] for site in place) for place in places]
+    identity = tensor(np.eye(kets.tensors[0].size(PHYS)), (0, 1), strip.one.device)
+
+    def walk(env: Tensor, order: range, to_open: set[int]) -> tuple[dict[int, Tensor], dict[int, Tensor], list[Tensor]]:
+        """The environment before each site, the one after it with the site left open, and the factors taken out."""
+        before, opened, factors = {}, {}, []
+        for place in order:
+            before[place] = env
+            if place in to_open:
+                site = sites[place]
+                opened[place] = strip.absorb(env, place, kets.opened(site))
+                env = chain(opened[place], identity.rename({0: ket_leg(site), 1: bra_leg(site)}))
+            else:
+                env = strip.absorb(env, place)
+            env, factor = normalise(env)
+            factors.append(factor)
+        return before | {order.stop: env}, opened, factors
+
+    left, left_open, factors = walk(strip.one, range(count), {span[0] for span in spans})
+    right, right_open, _ = walk(strip.one, range(count - 1, -1, -1), {span[1] for span in spans if span[1:]})
+
+    densities = []
+    for place, span in zip(places, spans):
+        env = left_open[span[0]]
+        for between in range(span[0] + 1, span[-1]):
+            env = strip.absorb(env, between) / factors[between]
+        densities.append((chain(env, right_open[span[1]] if span[1:] else right[span[0]]), density_legs(place)))
+
+    ratios = []
+    for string in strings:
+        changed, first, last = kets.acted_on(string), *[end(where[site] for site in string) for end in (min, max)]
+        env = left[first]
+        for place in range(first, last + 1):
+            env = strip.absorb(env, place, changed.get(sites[place])) / factors[place]
+        ratios.append((chain(env, right[last]) / chain(left[last + 1], right[last]), ()))
+
+    closing = abs(left[count].item())
+    log_value = strip.log_scale + log_product(identity.device, [factor.data for factor in factors])
+    return (
+        to_host(densities),
+        list(map(complex, to_host(ratios))),
+        log_value + math.log(closing) if closing else -math.inf,
+    )

@@ -1,0 +1,1 @@
+"""Runs: the configuration, the driver, checkpoints and reports."""

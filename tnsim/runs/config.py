@@ -1,0 +1,100 @@
+"""A run's configuration: from a file or a mapping, with overrides, checked key by key."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, model_validator
+
+from tnsim.errors import InputError
+from tnsim.inputs.spec import Count, Index, ListOf, NonNegative, Spec, as_list, named
+from tnsim.inputs.values import byte_count, duration, shown
+from tnsim.inputs.yaml_text import parse_yaml, read_yaml
+from tnsim.methods.measurement import MeasureSpec
+from tnsim.methods.stages import AnyStage
+from tnsim.methods.states import StateSpec
+from tnsim.model.hamiltonians import Model, Parameters
+from tnsim.model.lattices import LatticeSpec
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+Overrides = Sequence[str] | Mapping[str, Any]
+
+
+class MeasureSection(MeasureSpec):
+    every: Count | None = None
+    history: ListOf[str] | None = None
+
+    @model_validator(mode="after")
+    def _history_needs_every(self) -> Self:
+        if self.history is not None and self.every is None:
+            raise InputError("`history` says what is measured every so many steps. Add `every: 1`")
+        return self
+
+
+class RunSection(Spec):
+    device: Annotated[str, named("auto", "cpu", "gpu")] = "auto"
+    seed: Index = 0
+    threads: Count | None = None
+    memory: Annotated[int, BeforeValidator(byte_count)] | None = None
+    checkpoint_seconds: NonNegative | None = None
+    walltime: Annotated[float, BeforeValidator(duration)] | None = None
+
+
+class Config(Spec):
+    parameters: Parameters = {}
+    lattice: LatticeSpec
+    model: Model
+    state: StateSpec = StateSpec()
+    stages: ListOf[AnyStage] = []
+    measure: MeasureSection = MeasureSection()
+    run: RunSection = RunSection()
+
+
+def with_value(node: Any, path: Sequence[str], value: Any, above: str = "") -> Any:
+    """A copy with one value set. Nothing is changed in place, since aliases share their nodes."""
+    if not path:
+        return value
+    key, here = path[0], f"{above}.{path[0]}".lstrip(".")
+    if key.isdecimal():
+        items = [] if node is None else as_list(node)
+        if len(key) > 9 or int(key) > len(items):
+            raise InputError(f"cannot set {here}: {above} has {len(items)} item(s), numbered from 0.")
+        old = items[int(key)] if int(key) < len(items) else None
+        return [*items[: int(key)], with_value(old, path[1:], value, here), *items[int(key) + 1 :]]
+    if node and not isinstance(node, Mapping):
+        hint = f"Name a position, as in {above}.0.{key}" if isinstance(node, list | tuple) else f"Set {above} itself"
+        raise InputError(f"cannot set {here}: {above} is {shown(node)}, which has no keys. {hint}.")
+    return {**(node or {}), key: with_value((node or {}).get(key), path[1:], value, here)}
+
+
+def overridden(document: Mapping[str, Any], overrides: Overrides) -> dict[str, Any]:
+    """Apply `a.b=VALUE` texts, or a mapping from dotted keys to values."""
+    pairs = list(overrides.items()) if isinstance(overrides, Mapping) else []
+    for text in () if isinstance(overrides, Mapping) else overrides:
+        key, equals, value = text.partition("=")
+        if not equals:
+            raise InputError(f"--set {text}: write it as key=value, such as stages.0.bond_dim=6.")
+        pairs.append((key, parse_yaml(value, f"--set {key}")))
+    for key, value in pairs:
+        path = key.strip().split(".")
+        if not all(path) or path[0].isdecimal() or len(path) > 10:
+            raise InputError(f"cannot set {shown(key)}: write a dotted key, such as stages.0.bond_dim.")
+        document = with_value(document, path, value)
+    return dict(document)
+
+
+def read_source(source: Source, overrides: Overrides = ()) -> tuple[dict[str, Any], Path]:
+    """The configuration as typed, and the folder that its paths are relative to."""
+    if isinstance(source, Mapping):
+        return overridden(source, overrides), Path.cwd()
+    return overridden(read_yaml(Path(source)), overrides), Path(source).absolute().parent
+
+
+def parse_config(document: Mapping[str, Any], folder: Path) -> Config:
+    """Checked, and independent of the folder: the unit cell is read in, and a stored start's path is absolute."""
+    config = Config.parse(document)
+    state = config.state
+    if state.file:
+        state = state.model_copy(update={"start": {"file": str(folder / state.file.expanduser())}})
+    return config.model_copy(update={"lattice": config.lattice.inlined(folder), "state": state})

@@ -1,0 +1,235 @@
+"""The one driver: it steps through the stages, and owns checkpoints, stopping, progress and history."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from tnsim import __version__
+from tnsim.engine import resources, stop_if_asked, using
+from tnsim.errors import StoppedError, TnsimError, TooLargeError
+from tnsim.methods.measurement import Measurement, take_survey
+from tnsim.methods.stage import Clock, Position
+from tnsim.methods.stages import stage_report
+from tnsim.methods.states import State
+from tnsim.model.observables import Survey
+from tnsim.runs import signals
+from tnsim.runs.checkpoint import Record, read_record, read_work, write_checkpoint
+from tnsim.runs.config import Config, Overrides, Source, parse_config, read_source
+from tnsim.runs.container import read_container
+from tnsim.runs.display import Display, open_display, with_error
+from tnsim.runs.files import locked, read_json, write_json
+from tnsim.runs.history import History, columns
+from tnsim.runs.identity import check_same_run
+from tnsim.runs.job import Job, build_job
+from tnsim.runs.report import finished_report, is_current, unfinished_report
+from tnsim.runs.state_file import read_state
+
+CHECKPOINT_SECONDS = 60.0
+CHECKPOINT_SHARE = 0.03  # of the time, at most, unless run.checkpoint_seconds is given
+
+
+class Driver:
+    """Between stages it holds a `state`, and inside one a `position`. Either can be saved at any moment."""
+
+    def __init__(self, job: Job, folder: Path, display: Display, record: Record, held: State | Position) -> None:
+        self.job, self.folder, self.display, self.record, self.held = job, folder, display, record, held
+        self.history = History(folder / "history.csv", record.history)
+        self.unsaved = not (folder / "state.h5").exists()
+        self.save_cost, self.saved_at = 0.0, time.monotonic()
+        self.began = time.monotonic() - record.seconds["total"]
+        self.latest = ""
+
+    def state(self) -> State:
+        return self.job.stages[self.record.stage].state(self.held) if isinstance(self.held, Position) else self.held
+
+    def save(self) -> None:
+        if not self.unsaved:
+            return
+        began, record = time.monotonic(), self.record
+        work = self.job.stages[record.stage].save(self.held) if isinstance(self.held, Position) else {}
+        record.clock = asdict(self.held.clock) if isinstance(self.held, Position) else None
+        record.config, record.version, record.seconds["total"] = (
+            self.job.config.plain(),
+            __version__,
+            began - self.began,
+        )
+        write_checkpoint(self.folder / "state.h5", record, self.state(), work)
+        self.unsaved, self.saved_at, self.save_cost = False, time.monotonic(), time.monotonic() - began
+
+    def save_if_due(self) -> None:
+        interval = self.job.config.run.checkpoint_seconds
+        if interval is None:
+            interval = max(CHECKPOINT_SECONDS, self.save_cost / CHECKPOINT_SHARE)
+        if time.monotonic() - self.saved_at >= interval:
+            self.save()
+
+    @contextlib.contextmanager
+    def timed(self, table: Any, key: Any) -> Iterator[None]:
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            table[key] += time.monotonic() - began
+
+    def measure(self, survey: Survey, first_chi: int = 1, show: bool = True) -> Measurement:
+        def say(text: str) -> None:
+            if show:
+                self.display.status(f"measuring: {text}", None)
+
+        with self.timed(self.record.seconds, "measure"):
+            return take_survey(self.state(), survey, self.job.config.measure, first_chi, say)
+
+    def owe(self, stage: int, clock: Clock) -> None:
+        """Note what must be measured of the state that this step has made."""
+        every = self.job.config.measure.every
+        row = bool(every and (clock.step % every == 0 or clock.stopped_by))
+        if row or clock.finished_cap:
+            where = {
+                "stage": stage,
+                **{key: getattr(clock, key) for key in ("step", "time", "bond_dim", "discarded_weight")},
+            }
+            self.record.owed = {"where": where, "row": row, "cap": clock.finished_cap}
+
+    def pay(self, found: Measurement | None = None) -> None:
+        """Take the measurement that is owed, unless it has been `found` already."""
+        record, owed = self.record, self.record.owed
+        if owed is None:
+            return
+        names = self.job.history * owed["row"]
+        if found is None:
+            survey = self.job.survey.only(names + ["energy"] * bool(owed["cap"]))
+            found = self.measure(survey, record.first_chi, show=bool(owed["cap"]))
+            record.first_chi = found.next_first_chi
+        if owed["row"]:
+            self.history.add(owed["where"] | columns({name: found[name].plain() for name in names}))
+            shown = [name for name in ("energy_per_site", "energy", "log_norm", "log_norm_per_site") if name in names]
+            self.latest = "".join(f", {name} {found[name].value:.8g}" for name in shown[:1])
+        if owed["cap"]:
+            energies = {name: found[name].plain() for name in ("energy", "energy_per_site")}
+            record.energies.append({"stage": owed["where"]["stage"], "bond_dim": owed["cap"], **energies})
+            per_site = found["energy_per_site"]
+            self.display.say(
+                f"bond_dim {owed['cap']}: energy_per_site {with_error(per_site.value, per_site.contraction_error)}"
+            )
+        record.owed, self.unsaved = None, True
+
+    def run_stage(self) -> None:
+        record, number = self.record, self.record.stage
+        spec, stage = self.job.config.stages[number], self.job.stages[number]
+        title = f"stage {number}: {spec.method}"
+        self.display.say(title + f", {self.job.stage_hamiltonians[number]}" * bool(spec.model))
+        record.seconds["stages"] += [0.0] * (number + 1 - len(record.seconds["stages"]))
+        if not isinstance(self.held, Position):
+            self.pay()
+        with self.timed(record.seconds["stages"], number):
+            position = self.held if isinstance(self.held, Position) else stage.begin(self.held)
+        while not position.clock.stopped_by:
+            self.pay()
+            self.save_if_due()
+            stop_if_asked()
+            with self.timed(record.seconds["stages"], number):
+                position = stage.advance(position)
+            self.held, self.unsaved, clock = position, True, position.clock
+            self.owe(number, clock)
+            size = f", bond_dim {clock.bond_dim}" * bool(clock.bond_dim)
+            self.display.status(
+                f"{title}, step {clock.step}, time {clock.time:.4g}{size}{self.latest}", stage.fraction(clock)
+            )
+        state, clock = stage.state(position), position.clock
+        record.reports.append(stage_report(spec, stage, clock))
+        self.held, record.stage, self.unsaved = state, number + 1, True
+        self.display.say(f"{title} ended after {clock.step} steps ({clock.stopped_by})")
+
+    def run(self) -> dict[str, Any]:
+        result, record = self.folder / "result.json", self.record
+        if record.stage < len(self.job.stages):
+            if read_json(result).get("status") == "done":
+                os.replace(result, self.folder / "result.previous.json")
+        elif not self.unsaved and not record.owed and is_current(report := read_json(result), self.job, record):
+            self.display.say("this run is finished already")
+            return report
+        try:
+            while record.stage < len(self.job.stages):
+                self.run_stage()
+            self.save()
+            found = self.measure(self.job.survey)
+            self.pay(found)
+        except (TnsimError, MemoryError) as error:
+            self.save()
+            if isinstance(error, StoppedError) and read_json(result).get("status") != "done":
+                write_json(result, unfinished_report(self.job, record))
+            raise
+        self.save()
+        record.seconds["total"] = time.monotonic() - self.began
+        report = finished_report(self.job, record, self.state(), found)
+        write_json(result, report)
+        return report
+
+
+def _resume(job: Job, folder: Path) -> tuple[Record, State | Position]:
+    with read_container(folder / "state.h5", need_seal=True) as reader:
+        record = read_record(reader)
+    check_same_run(record, job, folder)
+    with read_container(folder / "state.h5", need_seal=True) as reader:
+        if record.clock is None:
+            return record, read_state(reader, job.lattice, job.hamiltonian.site.name)
+        return record, job.stages[record.stage].load(read_work(reader), Clock(**record.clock))
+
+
+def run_config(
+    config: Config, folder: Path, display: Display, stop: Callable[[], bool] = lambda: False
+) -> dict[str, Any]:
+    """Run or resume one configuration. Raises `StoppedError` after saving, if a signal or `stop` asks."""
+    settings, began = config.run, time.monotonic()
+
+    def out_of_time() -> bool:
+        return time.monotonic() - began > (settings.walltime or float("inf"))
+
+    try:
+        with using(
+            settings.device,
+            settings.memory,
+            settings.threads,
+            lambda: bool(signals.received) or out_of_time() or stop(),
+        ):
+            job = build_job(config)
+            start = None if (folder / "state.h5").exists() else job.start()  # a bad start leaves no folder behind
+            with locked(folder):
+                resuming = (folder / "state.h5").exists()
+                if resuming:
+                    driver = Driver(job, folder, display, *_resume(job, folder))
+                else:
+                    state, description = start or job.start()
+                    driver = Driver(job, folder, display, Record(config.plain(), description), state)
+                    driver.owe(0, Clock(bond_dim=state.bond_dim))
+                display.say(f"tnsim {__version__} on the {resources().device.name}: {job.lattice}")
+                display.say(repr(job.hamiltonian))
+                display.say(
+                    f"resuming from {folder / 'state.h5'}" if resuming else f"start: {str(driver.record.start)[:200]}"
+                )
+                return driver.run()
+    except StoppedError:
+        cause = signals.received[0] if signals.received else "run.walltime" if out_of_time() else "a request"
+        raise StoppedError(f"stopped by {cause}. The same command resumes from {folder}.") from None
+    except MemoryError as error:
+        raise TooLargeError(
+            f"out of memory ({error}). The checkpoint in {folder} is good. Set run.memory to what is really free, "
+            "or lower bond_dim or chi."
+        ) from None
+
+
+def default_folder(source: Source) -> Path:
+    return Path("runs", Path(source).stem if isinstance(source, str | os.PathLike) else "run")
+
+
+def run(
+    config: Source, out: str | os.PathLike[str] | None = None, overrides: Overrides = (), quiet: bool = False
+) -> dict[str, Any]:
+    """Run a configuration, given as a path or a mapping, or resume it. Returns the content of result.json."""
+    parsed = parse_config(*read_source(config, overrides))
+    with signals.listening(), open_display(quiet) as display:
+        return run_config(parsed, default_folder(config) if out is None else Path(out).expanduser(), display)

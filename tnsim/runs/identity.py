@@ -1,0 +1,70 @@
+"""Whether a configuration may continue a stored run: all that shaped the state must be the same."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tnsim.errors import InputError
+from tnsim.inputs.values import shown
+from tnsim.runs.checkpoint import Record
+from tnsim.runs.config import Config
+from tnsim.runs.job import Job
+
+
+def _texts(node: Any) -> Iterator[str]:
+    if isinstance(node, dict | list):
+        for item in node.values() if isinstance(node, dict) else node:
+            yield from _texts(item)
+    elif isinstance(node, str):
+        yield node.removeprefix("-")
+
+
+def _shaping(config: Config, begun: int, start: Any) -> dict[str, Any]:
+    plain = config.plain()
+    stages = plain["stages"][:begun]
+    used = set(_texts([plain["model"], stages]))
+    if isinstance(start, dict):  # a stored start is known by its content, wherever it now lies
+        plain["state"]["start"] = {"file": f"content {start['digest'][:16]}"}
+    return {
+        **{key: plain[key] for key in ("lattice", "model", "state")},
+        "run": {"seed": config.run.seed},
+        "stages": dict(enumerate(stages)),
+        "parameters": {name: value for name, value in plain["parameters"].items() if name in used},
+    }
+
+
+def _same(old: Any, new: Any) -> bool:
+    """A stage's `model` is kept as typed, so its numbers may be text in one place and not in the other."""
+    try:
+        return old == new or complex(old) == complex(new)
+    except (TypeError, ValueError):
+        return False
+
+
+def _difference(old: Any, new: Any, key: str) -> tuple[str, Any, Any] | None:
+    if (
+        isinstance(old, list)
+        and isinstance(new, list)
+        and len(old) == len(new)
+        and any(isinstance(item, dict | list | str) for item in old)
+    ):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return None if _same(old, new) else (key, old, new)
+    found = (_difference(old.get(name), new.get(name), f"{key}.{name}".lstrip(".")) for name in old | new)
+    return next(filter(None, found), None)
+
+
+def check_same_run(record: Record, job: Job, folder: Path) -> None:
+    old, begun, start = Config.parse(record.config), record.stage + (record.clock is not None), None
+    if file := job.config.state.file:
+        # A start that has been deleted since is no longer needed.
+        gone = not file.exists() and old.state.file is not None and old.state.file.name == file.name
+        start = record.start if gone else job.start()[1]
+    found = _difference(_shaping(old, begun, record.start), _shaping(job.config, begun, start), "")
+    if found:
+        key, was, now = found
+        raise InputError(
+            f"{key} was {shown(was)} when {folder / 'state.h5'} was made, and is now {shown(now)}. That would be "
+            "another state. Change it back, or choose another --out."
+        )
