@@ -48,7 +48,7 @@ def check_room(lattice: Lattice, site: Site, is_complex: bool, copies: int = MEA
     needed = copies * vector_bytes(lattice, site, is_complex)
     if needed > resources().memory:
         raise TooLargeError(
-            f"a state vector of {lattice.sites} sites needs {show_bytes(needed)} or more to work on, over the budget of "
+            f"a state vector of {lattice.sites} sites needs {show_bytes(needed)} or more, over the budget of "
             f"{show_bytes(resources().memory)}. Use state.kind peps or a smaller lattice, or raise run.memory."
         )
 

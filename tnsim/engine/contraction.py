@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,12 +15,11 @@ import numpy as np
 from tnsim.engine.device import Array, Device
 from tnsim.engine.layout import Order, Product, multiply, plan_product
 from tnsim.engine.limits import resources, stop_if_asked
-from tnsim.engine.paths import Network, Path, find_slices, find_tree, grow_tree, in_order
+from tnsim.engine.paths import TRAFFIC, Network, Path, find_slices, find_tree, grow_tree, in_order
 from tnsim.engine.tensors import STACK, TINY, Leg, Legs, Tensor, finite, largest, normalise, squeeze, tensor, unsqueeze
 from tnsim.errors import InputError, NumericalError, TooLargeError
 
 RESCALE_EVERY = 8  # products; this many tensors of order 1 can neither overflow nor underflow
-TRAFFIC = 16  # multiplications that take as long as writing an entry and reading it again
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,10 +88,19 @@ def _chain_plan(inputs: tuple[Order, ...], shapes: tuple[Order, ...], kept: Orde
     return _make_plan(network, in_order(range(len(inputs))), then, loops)
 
 
-def numbered(tensors: Sequence[Tensor]) -> tuple[dict[Leg, int], tuple[Order, ...]]:
+def _numbered(legs: Iterable[Legs]) -> tuple[dict[Leg, int], tuple[Order, ...]]:
     """Legs numbered in order of appearance, so that networks of one shape share a plan whatever their names."""
     numbers: dict[Leg, int] = {}
-    return numbers, tuple([tuple([numbers.setdefault(leg, len(numbers)) for leg in t.legs]) for t in tensors])
+    return numbers, tuple([tuple([numbers.setdefault(leg, len(numbers)) for leg in own]) for own in legs])
+
+
+@functools.lru_cache(maxsize=2**14)
+def _named_plan(legs: tuple[Legs, ...], shapes: tuple[Order, ...], then: Legs, loops: bool) -> tuple[Plan, Legs]:
+    numbers, inputs = _numbered(legs)
+    names, kept = list(numbers), (numbers[STACK],) if STACK in numbers else ()
+    _sizes(inputs, shapes, names)
+    plan = _chain_plan(inputs, shapes, kept, tuple([numbers[leg] for leg in then]), loops)
+    return plan, tuple([names[leg] for leg in plan.legs])
 
 
 def chain(*tensors: Tensor, then: Legs = ()) -> Tensor:
@@ -100,18 +108,11 @@ def chain(*tensors: Tensor, then: Legs = ()) -> Tensor:
 
     `then` names the legs that the caller will sum next, so that the result can be laid out for it.
     """
-    device = tensors[0].device
-    numbers, inputs = numbered(tensors)
-    arrays = [t.data for t in tensors]
-    shapes = tuple([array.shape for array in arrays])
-    kept = (numbers[STACK],) if STACK in numbers else ()
-    names = list(numbers)
-    try:
-        plan = _chain_plan(inputs, shapes, kept, tuple([numbers[leg] for leg in then]), device.cheap_loops)
-    except InputError:
-        _sizes(inputs, shapes, names)  # raises it again, with the leg's name
-        raise
-    return Tensor(_execute(plan, device, arrays), tuple([names[leg] for leg in plan.legs]), device)
+    device, arrays = tensors[0].device, [t.data for t in tensors]
+    plan, legs = _named_plan(
+        tuple([t.legs for t in tensors]), tuple([a.shape for a in arrays]), then, device.cheap_loops
+    )
+    return Tensor(_execute(plan, device, arrays), legs, device)
 
 
 @functools.lru_cache(maxsize=2**14)
@@ -134,7 +135,7 @@ def merge(*tensors: Tensor) -> Tensor:
     """`chain`, in the cheapest order if there are at most five tensors."""
     if len(tensors) < 3:
         return chain(*tensors)
-    numbers, inputs = numbered(tensors)
+    numbers, inputs = _numbered(t.legs for t in tensors)
     kept = (numbers[STACK],) if STACK in numbers else ()
     return chain(*[tensors[n] for n in _best_order(inputs, tuple([t.data.shape for t in tensors]), kept)])
 
@@ -158,9 +159,8 @@ def _regular(tensors: Sequence[Tensor], output: Legs) -> list[Tensor]:
 @functools.lru_cache(maxsize=256)
 def _sliced_plan(network: Network, path: Path | None, budget: int, width: int, loops: bool) -> tuple[Plan, Order]:
     tree = find_tree(network) if path is None else grow_tree(network, path)
-    sliced = find_slices(tree, lambda legs: width * tree.peak(legs), budget)
-    inputs = tuple(tuple(leg for leg in legs if leg not in sliced) for legs in network.inputs)
-    return _make_plan(Network(inputs, network.sizes, network.output), tree.path, (), loops), sliced
+    tree, sliced = find_slices(tree, lambda own: width * own.peak(), budget, reorder=path is None)
+    return _make_plan(tree.network, tree.path, (), loops), sliced
 
 
 def each_slice(sizes: dict[Leg, int]) -> Iterator[dict[Leg, int]]:
@@ -179,7 +179,9 @@ def log_product(device: Device, factors: Sequence[Array]) -> float:
     """The log of the product of some positive numbers on the device, with one transfer to the host."""
     if not factors:
         return 0.0
-    return math.fsum(np.log(finite(device.to_host(device.xp.stack(list(factors))), "a contraction's result")))
+    return math.fsum(
+        np.log(finite(device.to_host(device.xp.stack(list(factors))), "a contraction's result"), dtype=float)
+    )
 
 
 def contract_scaled(
@@ -198,14 +200,14 @@ def contract_scaled(
     output = tuple(leg for leg in uses if uses[leg] == 1 or leg == STACK) if output is None else tuple(output)
     if len(set(output)) < len(output) or not uses.keys() >= set(output):
         raise InputError(f"output {list(output)} must name legs of the network, each once.")
-    numbers, inputs = numbered(tensors)
+    numbers, inputs = _numbered(t.legs for t in tensors)
     sizes = dict(zip(numbers, _sizes(inputs, [t.data.shape for t in tensors], list(numbers))))
 
     regular = [squeeze(t) for t in _regular(tensors, output)]
     if path is not None and len(regular) > len(tensors):
         raise InputError("a given path cannot hold traces or sums over a single leg. Leave `path` out.")
     leaves, factors = zip(*[normalise(t, lambda t: largest(t, keep=())) for t in regular])
-    numbers, inputs = numbered(leaves)
+    numbers, inputs = _numbered(t.legs for t in leaves)
     names = list(numbers)
     open_legs = tuple(numbers[leg] for leg in output if leg in numbers)
     network = Network(inputs, _sizes(inputs, [t.data.shape for t in leaves]), open_legs)
@@ -214,7 +216,9 @@ def contract_scaled(
     try:
         plan, sliced = _sliced_plan(network, given, resources().memory, width, device.cheap_loops)
     except TooLargeError as error:
-        raise TooLargeError(f"{error}. Raise the memory budget, or contract a smaller network.") from None
+        raise TooLargeError(
+            f"the contraction is too large: {error}. Raise the memory budget, or contract a smaller network."
+        ) from None
 
     result, log_scale = None, -math.inf
     for values in each_slice({names[leg]: network.sizes[leg] for leg in sliced}):

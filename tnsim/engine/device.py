@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import types
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -31,6 +32,14 @@ class Device:
     cheap_loops: bool = False  # many small matrix products cost less than a transposed copy
     memory: int | None = None  # bytes; None for the host's own memory
 
+    @functools.cached_property
+    def complex_types(self) -> tuple[Any, Any]:
+        return self.put(np.zeros(0, np.complex64)).dtype, self.put(np.zeros(0, np.complex128)).dtype
+
+    @functools.cached_property
+    def single_types(self) -> tuple[Any, Any]:
+        return self.put(np.zeros(0, np.float32)).dtype, self.complex_types[0]
+
     def put(self, array: np.ndarray) -> Array:
         return self.xp.asarray(array, device=self.handle)
 
@@ -53,9 +62,14 @@ def _numpy_svd(matrices: np.ndarray) -> tuple[Array, Array, Array]:
 # Freeing one block just under its 32 MiB ceiling raises that threshold (mallopt(3), M_MMAP_THRESHOLD).
 np.empty(31 * 2**20, dtype=np.uint8)
 
+# NumPy's function forms spend longer on dispatch than a small product takes.
+_numpy = types.SimpleNamespace(
+    **vars(np) | {"reshape": lambda a, shape: a.reshape(shape), "permute_dims": lambda a, axes: a.transpose(axes)}
+)
+
 CPU = Device(
     name="cpu",
-    xp=np,
+    xp=_numpy,
     to_host=np.asarray,
     qr_r=functools.partial(np.linalg.qr, mode="r"),
     svd=_numpy_svd,

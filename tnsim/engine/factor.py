@@ -102,6 +102,12 @@ def eigh(t: Tensor, columns: Legs, new: Leg) -> tuple[Tensor, Tensor]:
     return t.like(values, (*[STACK] * (STACK in t.legs), new)), left(vectors, new)
 
 
+def eigenvalues(t: Tensor, columns: Legs, new: Leg) -> Tensor:
+    """Those of `eigh`, without the vectors."""
+    values = _solve(t.device, t.device.xp.linalg.eigvalsh, _as_matrix(t, columns)[0])
+    return t.like(values, (*[STACK] * (STACK in t.legs), new))
+
+
 def truncated_svd(t: Tensor, columns: Legs, new: Leg, max_rank: int, precise: bool = True) -> Truncation:
     """At most `max_rank` singular values, without those that are zero to the working accuracy.
 

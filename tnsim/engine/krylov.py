@@ -27,7 +27,7 @@ def _combination(basis: list[Tensor], coefficients: np.ndarray) -> Tensor:
 
 
 def _extend(operator: Operator, basis: list[Tensor], matrix: np.ndarray) -> float:
-    """Fill in the last vector's column of `matrix`, and add the next vector. Returns its size, or 0 if there is none."""
+    """Fill in the last vector's column of `matrix`, and add the next vector. Returns its size, or else 0."""
     stop_if_asked()
     last = len(basis) - 1
     new = operator(basis[-1])

@@ -18,6 +18,7 @@ from tnsim.engine.device import Array
 Order = tuple[int, ...]  # legs, by number, from the slowest axis to the fastest
 
 SMALL = 4096  # entries; below this a copy costs less than thinking about it
+CACHED = 2**15  # entries that stay in a core's own cache
 # Rough costs in nanoseconds. Only their ratios matter.
 COPY_ENTRY, COPY_RUN, PRODUCT_CALL, PRODUCT_ENTRY = 0.8, 6.0, 250.0, 0.25
 
@@ -76,6 +77,7 @@ def _cost(layout: _Layout, big: Order, small: Order, sizes: Sequence[int], due_n
 
     m, k, n = count(layout.rows), count(layout.summed), count(layout.columns)
     cost = count(layout.loops) * (PRODUCT_CALL + PRODUCT_ENTRY * (m * k + k * n + m * n))
+    cost += count(layout.legs) * COPY_ENTRY * (m * n > CACHED)  # BLAS passes over its result twice
     cost += copying(big, layout.rows) + copying(small, layout.columns)
     legs = layout.legs
     places = [place for place, leg in enumerate(legs) if leg in due_next]
@@ -99,6 +101,7 @@ def _candidates(plain: _Layout, big: Order, due: Mapping[int, int], due_next: se
     runs = [tuple(run) for free, run in itertools.groupby(big, plain.rows.__contains__) if free]
     if runs:  # the innermost free legs as they lie, with or without those that the next step sums
         row_choices += [runs[-1], tuple(itertools.takewhile(lambda leg: leg not in due_next, runs[-1][::-1]))[::-1]]
+    row_choices += [rows[start:] for rows in row_choices[3:4] + row_choices[1:2] for start in (1, 2, 3)]
     column_choices = [plain.columns, soonest_first(plain.columns), soonest_last(plain.columns)]
     return [
         _Layout(plain.loops + soonest_last([leg for leg in plain.rows if leg not in rows]), rows, plain.summed, *rest)

@@ -15,11 +15,12 @@ from threadpoolctl import ThreadpoolController
 
 from tnsim.engine.device import CPU, Device, find_device
 from tnsim.errors import StoppedError
-from tnsim.inputs.values import byte_count, whole_number
+from tnsim.inputs.values import byte_count, one_of, whole_number
 
 A = TypeVar("A")
 B = TypeVar("B")
 
+PRECISIONS = ("auto", "single", "double")
 MEMORY_SHARE = 0.6  # of the machine's or the card's memory, when no budget is given
 
 
@@ -28,6 +29,7 @@ class Resources:
     device: Device
     memory: int  # bytes, for arrays
     threads: int
+    precision: str = "auto"  # or single, or double: where an algorithm has the choice
     stop: Callable[[], bool] = lambda: False  # polled between pieces of work
 
 
@@ -71,9 +73,10 @@ def using(
     device: str | Device | None = None,
     memory: str | int | None = None,
     threads: int | None = None,
+    precision: str | None = None,
     stop: Callable[[], bool] | None = None,
 ) -> Iterator[Resources]:
-    """Set the device for new tensors, the memory budget and the thread count inside a `with` block.
+    """Set the device for new tensors, the memory budget, the threads and the precision inside a `with` block.
 
     The setting belongs to the calling thread. Once `stop()` is true, long work raises `StoppedError`.
     """
@@ -86,6 +89,8 @@ def using(
         chosen = replace(chosen, memory=byte_count(memory))
     if threads is not None:
         chosen = replace(chosen, threads=min(whole_number(threads, "threads"), allowed_cores()))
+    if precision is not None:
+        chosen = replace(chosen, precision=one_of(precision, PRECISIONS, "precision"))
     token = _current.set(replace(chosen, stop=stop or chosen.stop))
     try:
         with blas_threads(chosen.threads) if threads is not None else contextlib.nullcontext():

@@ -8,7 +8,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tnsim.engine.layout import Order
 from tnsim.engine.limits import stop_if_asked
@@ -18,8 +18,14 @@ from tnsim.inputs.values import show_bytes
 Path = tuple[tuple[int, int], ...]  # pairs to contract; each result takes the next free number
 
 OPTIMAL_UP_TO = 7  # tensors
-SEARCH_WORK = 1e6  # multiplications that take as long as one greedy trial spends on one tensor
+# Multiplications that take as long as:
+TRAFFIC = 16  # writing an entry and reading it again
+STEP_WORK = 4e5  # Python's part of a step
+SEARCH_WORK = 1e6  # one greedy trial's time on one tensor
+POLISH_WORK = 1e8  # reordering the branches at one step
+
 MAX_WORK = 1e17  # multiplications; weeks on a CPU and hours on a GPU
+HOPELESS = 1e6 * MAX_WORK  # no search gains this much
 MAX_SLICES = 2**24
 
 
@@ -38,16 +44,24 @@ class Tree:
     path: Path
     legs: tuple[frozenset[int], ...]
 
-    def entries(self, legs: Collection[int], sliced: Collection[int] = ()) -> float:
-        return math.prod([float(self.network.sizes[leg]) for leg in legs if leg not in sliced])
+    def entries(self, legs: Collection[int]) -> float:
+        return math.prod([float(self.network.sizes[leg]) for leg in legs])
 
-    def work(self, sliced: Collection[int] = ()) -> float:
-        """Multiplications, over all slices."""
-        return self.entries(sliced) * sum(self.entries(self.legs[a] | self.legs[b], sliced) for a, b in self.path)
+    @functools.cached_property
+    def step_work(self) -> list[float]:
+        results = self.legs[len(self.network.inputs) :]
+        return [
+            self.entries(self.legs[a] | self.legs[b]) + TRAFFIC * self.entries(result) + STEP_WORK
+            for (a, b), result in zip(self.path, results)
+        ]
 
-    def peak(self, sliced: Collection[int] = ()) -> float:
+    def work(self) -> float:
+        """Multiplications, with memory traffic and Python's time counted at their rate."""
+        return sum(self.step_work)
+
+    def peak(self) -> float:
         """The most entries alive at once, not counting the inputs. A step may copy both of its operands."""
-        held = [self.entries(legs, sliced) for legs in self.legs]
+        held = [self.entries(legs) for legs in self.legs]
         inputs, alive, peak = len(self.network.inputs), 0.0, 0.0
         for result, pair in enumerate(self.path, inputs):
             alive += held[result]
@@ -96,6 +110,20 @@ def _pairs(steps: Sequence[Sequence[int]], count: int) -> Path:
     return tuple(path)
 
 
+def _problem(network: Network) -> tuple[tuple[Order, ...], Order, dict[int, int]]:
+    return network.inputs, network.output, dict(enumerate(network.sizes))
+
+
+def _polished(tree: Tree) -> Tree:
+    """Reorder the costliest branches, a few at a time, in the best way."""
+    from cotengra import ContractionTree
+
+    stop_if_asked()
+    polished = ContractionTree.from_path(*_problem(tree.network), ssa_path=tree.path)
+    polished.subtree_reconfigure(minimize=f"combo-{TRAFFIC}", maxiter=min(len(tree.path), 64), seed=0, inplace=True)
+    return min(tree, grow_tree(tree.network, _pairs(polished.get_ssa_path(), len(tree.path) + 1)), key=Tree.work)
+
+
 @functools.lru_cache(maxsize=512)
 def find_tree(network: Network, hints: tuple[Order, ...] = (), uses: float = 1) -> Tree:
     """A cheap tree. The search goes on while it costs much less than `uses` contractions would.
@@ -104,37 +132,54 @@ def find_tree(network: Network, hints: tuple[Order, ...] = (), uses: float = 1) 
     """
     count = len(network.inputs)
     best = min((grow_tree(network, in_order(order)) for order in (*hints, range(count))), key=Tree.work)
-    if count < 3 or (count > OPTIMAL_UP_TO and uses * best.work() < SEARCH_WORK * count / 10):
+
+    def worth(effort: float) -> bool:
+        return uses * (best.work() - STEP_WORK * len(best.path)) > 5 * effort
+
+    if count < 3 or not worth(count * SEARCH_WORK):
         return best
     from cotengra.pathfinders.path_basic import RandomGreedyOptimizer, optimize_optimal
 
-    problem = (network.inputs, network.output, dict(enumerate(network.sizes)))
     if count <= OPTIMAL_UP_TO:
-        return grow_tree(network, _pairs(optimize_optimal(*problem, use_ssa=True), count))
-    for trials in (1, 4, 16, 64, 256):
+        return grow_tree(network, _pairs(optimize_optimal(*_problem(network), use_ssa=True), count))
+    for trials in (1, 4, 16, 64):
         stop_if_asked()
-        work = uses * best.work()
-        if trials > 1 and (work < 10 * trials * count * SEARCH_WORK or (trials > 4 and work > 1e4 * MAX_WORK)):
+        if not worth(trials * count * SEARCH_WORK) or (trials > 1 and best.work() > HOPELESS):
             break
-        steps = RandomGreedyOptimizer(max_repeats=trials, seed=trials, parallel=False).ssa_path(*problem)
+        steps = RandomGreedyOptimizer(max_repeats=trials, seed=trials, parallel=False).ssa_path(*_problem(network))
         best = min(best, grow_tree(network, _pairs(steps, count)), key=Tree.work)
-    return best
+    return _polished(best) if worth(min(count, 64) * POLISH_WORK) and best.work() < HOPELESS else best
 
 
-def find_slices(tree: Tree, bytes_needed: Callable[[Order], float], budget: int) -> Order:
-    """Legs to fix, one value at a time, so that `bytes_needed` is within the budget."""
+def find_slices(
+    tree: Tree, bytes_needed: Callable[[Tree], float], budget: int, reorder: bool = True
+) -> tuple[Tree, Order]:
+    """Legs to fix, one value at a time, so that the work fits the budget, and the tree for what is left of it."""
     sliced: Order = ()
+    slices = 1
     while True:
-        needed, work = bytes_needed(sliced), tree.work(sliced)
-        if work > MAX_WORK or tree.entries(sliced) > MAX_SLICES:
+        needed, work = bytes_needed(tree), slices * tree.work()
+        if work > MAX_WORK or slices > MAX_SLICES:
             raise TooLargeError(
-                f"within {show_bytes(budget)} of memory this contraction takes over {min(work, 1e300):.0e} "
-                f"multiplications in {tree.entries(sliced):.0f} or more slices"
+                f"within {show_bytes(budget)} of memory it takes over {min(work, 1e300):.0e} multiplications"
             )
         if needed <= budget:
-            return sliced
-        widest = max(tree.legs, key=lambda legs: tree.entries(legs, sliced))
-        options = [(*sliced, leg) for leg in sorted(widest) if leg not in (*sliced, *tree.network.output)]
+            return tree, sliced
+        network = tree.network
+        options = {
+            leg: grow_tree(
+                replace(network, inputs=tuple(tuple(own for own in legs if own != leg) for legs in network.inputs)),
+                tree.path,
+            )
+            for legs in sorted(tree.legs, key=tree.entries)[-3:]
+            for leg in sorted(legs.difference(network.output))
+        }
         if not options:
-            raise TooLargeError(f"this contraction needs {show_bytes(needed)}, over the budget of {show_bytes(budget)}")
-        sliced = min(options, key=lambda option: tree.work(option) * bytes_needed(option))
+            raise TooLargeError(f"it needs {show_bytes(needed)}, over the budget of {show_bytes(budget)}")
+        leg = min(
+            options,
+            key=lambda leg: network.sizes[leg] * options[leg].work() * sum(map(tree.entries, options[leg].legs)),
+        )
+        tree, sliced, slices = options[leg], (*sliced, leg), slices * network.sizes[leg]
+        if reorder and len(tree.path) > 2 and slices * tree.work() > min(len(tree.path), 64) * POLISH_WORK / 4:
+            tree = _polished(tree)

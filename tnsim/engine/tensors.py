@@ -18,7 +18,7 @@ Leg: TypeAlias = Hashable
 Legs: TypeAlias = tuple[Leg, ...]
 
 STACK = "<stack>"  # this leg numbers independent tensors of one shape; no primitive sums over it
-TINY = 1e-300
+TINY, TINY_SINGLE = 1e-300, 1e-37
 
 
 class Tensor:
@@ -40,12 +40,15 @@ class Tensor:
 
     @property
     def is_complex(self) -> bool:
-        xp = self.device.xp
-        return self.data.dtype == xp.complex128 or self.data.dtype == xp.complex64
+        return self.data.dtype in self.device.complex_types
+
+    @property
+    def is_single(self) -> bool:
+        return self.data.dtype in self.device.single_types
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.data.shape) * (16 if self.is_complex else 8)
+        return math.prod(self.data.shape) * (16 if self.is_complex else 8) // (1 + self.is_single)
 
     def size(self, leg: Leg) -> int:
         return self.data.shape[self.legs.index(leg)]
@@ -58,6 +61,14 @@ class Tensor:
 
     def conj(self) -> "Tensor":
         return self.like(self.device.xp.conj(self.data)) if self.is_complex else self
+
+    def rounded(self, single: bool) -> "Tensor":
+        """In single or in double precision."""
+        if single == self.is_single:
+            return self
+        xp = self.device.xp
+        types = self.device.single_types if single else (xp.float64, xp.complex128)
+        return self.like(xp.astype(self.data, types[self.is_complex]))
 
     def real(self) -> "Tensor":
         return self.like(self.device.xp.real(self.data)) if self.is_complex else self
@@ -82,6 +93,8 @@ class Tensor:
     def _operand(self, other: "Tensor | complex") -> Array:
         if not isinstance(other, Tensor):
             return other.item() if isinstance(other, np.generic) else other
+        if not other.legs or (other.legs == self.legs and other.data.shape == self.data.shape):
+            return other.data
         sizes = self.sizes
         for leg, size in zip(other.legs, other.data.shape):
             if sizes.get(leg) != size:  # broadcasting would hide this
@@ -139,15 +152,16 @@ def largest(t: Tensor, keep: Legs = (STACK,)) -> Tensor:
 def norm(t: Tensor) -> Tensor:
     """The Frobenius norm of a tensor, or of each one in a stack. The squares must fit a float."""
     xp = t.device.xp
-    legs = (STACK,) if STACK in t.legs else ()
-    data = t.aligned((*legs, *[leg for leg in t.legs if leg != STACK]))
-    flat = xp.reshape(data, (*data.shape[: len(legs)], -1))
-    return t.like(xp.sqrt(xp.real(xp.vecdot(flat, flat))), legs)
+    if STACK in t.legs:
+        flat = xp.reshape(t.aligned((STACK, *[leg for leg in t.legs if leg != STACK])), (t.size(STACK), -1))
+    else:
+        flat = xp.reshape(t.data, (-1,))
+    return Tensor(xp.sqrt(abs(xp.vecdot(flat, flat))), (STACK,) * (STACK in t.legs), t.device)
 
 
 def normalise(t: Tensor, by: Any = norm) -> tuple[Tensor, Tensor]:
     """`t` over its norm (or over `largest`, which cannot overflow), and that factor. Zero stays zero."""
-    factor = by(t) + TINY
+    factor = by(t) + (TINY_SINGLE if t.is_single else TINY)
     return t / factor, factor
 
 

@@ -29,8 +29,6 @@ Node = tuple[Tensor, ...]  # tensors that enter together, such as a site's ket a
 Change = tuple[int, Hashable]  # a node's number, and the name of its replacement
 Changes = frozenset[Change]
 
-STEP_WORK = 2e5  # multiplications that take as long as Python's part of a step
-
 
 @dataclass(frozen=True)
 class Variant:
@@ -42,8 +40,8 @@ class Variant:
 class VariantPlan:
     tree: Tree
     sliced: dict[Leg, int]
-    carried: tuple[tuple[Changes, ...], ...]  # for each branch, its changed values that are needed further up
-    closed: tuple[tuple[int, ...], ...]  # for each branch, the variants that end there
+    carried: list[tuple[Changes, ...]]  # for each branch, its changed values that are needed further up
+    closed: list[Order]  # for each branch, the variants that end there
     work: float  # multiplications in all, or their equal in time
 
 
@@ -56,21 +54,28 @@ def _outer_legs(node: Node) -> dict[Leg, int]:
     return sizes
 
 
-def _network(nodes: Sequence[Node]) -> tuple[Network, list[list[tuple[Leg, int]]]]:
-    """The nodes' graph, in which all the legs between two nodes are one edge, and each edge's legs and sizes."""
-    ends: dict[tuple[Leg, int], list[int]] = {}
-    for number, node in enumerate(nodes):
-        for leg in _outer_legs(node).items():
-            ends.setdefault(leg, []).append(number)
-    edges: dict[Order, list[tuple[Leg, int]]] = {}
-    for leg, pair in ends.items():
-        edges.setdefault(tuple(pair), []).append(leg)
-    inputs: list[list[int]] = [[] for _ in nodes]
-    for edge, joined in enumerate(edges):
-        for number in joined:
-            inputs[number].append(edge)
-    sizes = tuple(math.prod(size for _, size in legs) for legs in edges.values())
-    return Network(tuple(map(tuple, inputs)), sizes), list(edges.values())
+def _network(nodes: Sequence[Node]) -> tuple[Network, list[Leg]]:
+    """The graph of the nodes, and the name of each of its legs."""
+    outer = [_outer_legs(node) for node in nodes]
+    sizes = {leg: size for legs in outer for leg, size in legs.items()}
+    numbers = {leg: number for number, leg in enumerate(sizes)}
+    return Network(tuple(tuple(numbers[leg] for leg in legs) for legs in outer), tuple(sizes.values())), list(sizes)
+
+
+def _schedule(tree: Tree, variants: Sequence[Variant]) -> tuple[list[tuple[Changes, ...]], list[Order]]:
+    """`carried` and `closed` of a plan. Variants end above a node, whose own environment can be vast."""
+    count = len(tree.network.inputs)
+    waiting: list[dict[int, Changes]] = [{} for _ in range(count)]
+    for number, variant in enumerate(variants):
+        for change in variant.changes:
+            waiting[change[0]][number] = frozenset([change])
+    closed: list[Order] = [() if count > 1 else tuple(range(len(variants)))] * count
+    for pair in tree.path:
+        a, b = (waiting[child] for child in pair)
+        both = {**a, **b, **{number: a[number] | b[number] for number in a.keys() & b.keys()}}
+        closed.append(tuple(sorted(number for number, changes in both.items() if changes == variants[number].changes)))
+        waiting.append({number: changes for number, changes in both.items() if changes != variants[number].changes})
+    return [tuple(dict.fromkeys(own.values())) for own in waiting], closed
 
 
 def plan_variants(
@@ -80,46 +85,33 @@ def plan_variants(
     hints: tuple[Order, ...] = (),
 ) -> VariantPlan:
     """Find the tree and the slices. Raises `TooLargeError` if the memory budget allows none."""
-    network, edges = _network(nodes)
-    tree = find_tree(network, hints, uses=20 if variants else 1)
-    count = len(nodes)
-    waiting: list[dict[int, Changes]] = [{} for _ in nodes]
-    for number, variant in enumerate(variants):
-        for change in variant.changes:
-            waiting[change[0]][number] = frozenset([change])
-    carried, closed = [], []
-    for branch in range(len(tree.legs)):
-        if branch >= count:
-            a, b = (waiting[child] for child in tree.path[branch - count])
-            waiting.append({**a, **b, **{number: a[number] | b[number] for number in a.keys() & b.keys()}})
-        closed.append(tuple(sorted(n for n, changes in waiting[branch].items() if changes == variants[n].changes)))
-        for number in closed[-1]:
-            del waiting[branch][number]
-        carried.append(tuple(dict.fromkeys(waiting[branch].values())))
-
-    def entries(node: Node) -> int:
-        return math.prod(_outer_legs(node).values())
-
-    growth = {change: entries(node) // entries(nodes[change[0]]) for change, node in replacements.items()}
-    copies = [1 + sum(math.prod(growth[change] for change in changes) for changes in held) for held in carried]
+    network, names = _network(nodes)
+    growth = {
+        change: math.prod(_outer_legs(node).values()) // math.prod(_outer_legs(nodes[change[0]]).values())
+        for change, node in replacements.items()
+    }
     width = 16 if any(t.is_complex for node in (*nodes, *replacements.values()) for t in node) else 8
+    count, opened = len(nodes), max(growth.values(), default=1)
 
-    def bytes_needed(sliced: Order) -> float:
-        # A node's tensors enter one by one, so an input costs only its share of the step that takes it.
-        held = [tree.entries(legs, sliced) * (branch >= count) for branch, legs in enumerate(tree.legs)]
+    def copies(carried: Sequence[Sequence[Changes]]) -> list[int]:
+        return [sum(math.prod(growth[change] for change in changes) for changes in held) for held in carried]
+
+    def bytes_needed(tree: Tree) -> float:
+        # A node's tensors enter one by one, so its outer legs never belong to one array.
+        held = [tree.entries(legs) * (branch >= count) for branch, legs in enumerate(tree.legs)]
+        extra = [size * own for size, own in zip(held, copies(_schedule(tree, variants)[0]))]
         steps = [
-            (held[a] + held[b] + held[branch])
-            * (max(copies[a], copies[b], copies[branch]) + 3 * max(growth.values(), default=1))
+            extra[a] + extra[b] + extra[branch] + 2 * opened * max(held[a], held[b], held[branch])
             for branch, (a, b) in enumerate(tree.path, count)
         ]
         return width * (max(steps, default=0) + 2 * sum(held) * bool(variants))
 
-    sliced = find_slices(tree, bytes_needed, resources().memory)
-    work = tree.entries(sliced) * sum(
-        (tree.entries(tree.legs[a] | tree.legs[b], sliced) + STEP_WORK) * (copies[branch] + 2 * bool(variants))
-        for branch, (a, b) in enumerate(tree.path, count)
-    )
-    return VariantPlan(tree, dict(leg for edge in sliced for leg in edges[edge]), tuple(carried), tuple(closed), work)
+    tree = find_tree(network, hints, uses=20 if variants else 1)
+    tree, sliced = find_slices(tree, bytes_needed, resources().memory)
+    carried, closed = _schedule(tree, variants)
+    passes = [1 + bool(variants) * (2 + own + 2 * len(ends)) for own, ends in zip(copies(carried), closed)][count:]
+    work = tree.entries(sliced) * sum(own * times for own, times in zip(tree.step_work, passes))
+    return VariantPlan(tree, {names[leg]: network.sizes[leg] for leg in sliced}, carried, closed, work)
 
 
 def _merged(*parts: Node) -> Tensor:
@@ -144,13 +136,14 @@ def _one_slice(
     for branch, (a, b) in reversed(steps) if variants else ():
         stop_if_asked()
         for child, sibling in ((a, b), (b, a)):
-            around[child] = (_merged(around[branch], up[sibling]) / factors[branch],)
+            if child >= count:
+                around[child] = (_merged(around[branch], up[sibling]) / factors[branch],)
 
     changed: dict[int, dict[Changes, Node]] = {}
     results: dict[int, Tensor] = {}
     for branch in range(len(up) if variants else 0):
         stop_if_asked()
-        environment = around.pop(branch)
+        environment = around.pop(branch, ())
         if branch < count:
             changed[branch] = {changes: replacements[min(changes)] for changes in plan.carried[branch]}
             for number in plan.closed[branch]:

@@ -1,6 +1,7 @@
 """Which environment measures a state: the cheapest controlled one that can meet the tolerance."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Annotated
@@ -16,9 +17,10 @@ from tnsim.model.observables import Survey
 from tnsim.model.readings import Reading
 from tnsim.peps.boundary_reading import BoundaryContraction
 from tnsim.peps.bp_reading import bp_reading
-from tnsim.peps.exact import plan_exact, state_vector, vector_work
+from tnsim.peps.exact import plan_exact, product_reading, state_vector, vector_work
 from tnsim.peps.kets import Kets, kets_of
 from tnsim.peps.ladder import chis_up_to, climb, growing_chis
+from tnsim.peps.loops import graph_of
 from tnsim.peps.rows import find_rows
 from tnsim.peps.state import Peps
 
@@ -87,46 +89,44 @@ def _boundary(
     contraction: BoundaryContraction,
     survey: Survey,
     spec: ContractionSpec,
-    exact: _Exact | None,
+    exact_within: Callable[[float], _Exact | None],
     first: int,
     say: Progress,
 ) -> Reading:
-    """Climb in chi until the survey converges, or until `exact` is the cheaper way on."""
+    """Climb in chi until the survey converges, or until an exact contraction is the cheaper way on."""
     budget, threads = resources().memory, resources().threads
-    if spec.chi:
-        chis = chis_up_to(spec.chi)
-    else:
-        chis = growing_chis(first, spec.max_chi or MAX_CHI)
-        if not spec.max_chi:
-            chis = [chi for chi in chis if chi <= ALWAYS_CHI or contraction.work(chi) <= AFFORDABLE]
+    chis = chis_up_to(spec.chi) if spec.chi else growing_chis(first, spec.max_chi or MAX_CHI)
+    if not (spec.chi or spec.max_chi):
+        chis = [chi for chi in chis if chi <= ALWAYS_CHI or contraction.work(chi) <= AFFORDABLE]
     fitting = [chi for chi in chis if contraction.memory(chi, threads) <= budget]
-    if exact and not fitting:
+    if spec.chi and fitting != chis:
+        fitting = []
+
+    readings, reading = climb(contraction, fitting, spec.tolerance), None
+    for chi in fitting:
+        if exact := exact_within((2 if reading else 3) * contraction.work(chi)):
+            return exact.read()
+        say(f"boundary, chi = {chi}")
+        with blas_threads(1):
+            reading, is_exact = next(readings)
+        if is_exact or ((chi == spec.chi or not spec.chi) and survey.converged(reading)):
+            return reading
+    if exact := exact_within(AFFORDABLE):
         return exact.read()
-    if not fitting or (spec.chi and fitting != chis):
-        chi = chis[len(fitting)] if not spec.chi else spec.chi
+    if reading is None:
+        chi = spec.chi or chis[0]
         raise TooLargeError(
             f"measure: a boundary of chi = {chi} needs {show_bytes(contraction.memory(chi, threads))}, over the budget "
             f"of {show_bytes(budget)}. Lower chi or bond_dim, raise run.memory, or use contraction bp."
         )
-
-    readings = climb(contraction, fitting)
-    reading = None
-    for chi in fitting:
-        if exact and exact.work <= 2 * contraction.work(chi):
-            return exact.read()
-        say(f"boundary, chi = {chi}")
-        with blas_threads(1):
-            reading = next(readings, reading)
-        assert reading is not None
-        if reading.chi != chi or (not spec.chi and survey.converged(reading)):
-            return reading
-    assert reading is not None
-    if exact:
-        return exact.read()
-    if survey.converged(reading):
-        return reading
     limit = "chi" if spec.chi else "max_chi" if fitting == chis else "run.memory"
     return replace(reading, warnings=(f"the boundary contraction stopped at chi = {reading.chi}. Raise {limit}",))
+
+
+def _beliefs(state: Peps, survey: Survey, say: Progress) -> Reading:
+    say("belief propagation")
+    with blas_threads(1):
+        return bp_reading(state, survey.questions)
 
 
 def read_state(
@@ -136,24 +136,38 @@ def read_state(
     if isinstance(state, Dense):
         return dense_reading(state, survey.questions)
     check_contraction(spec, state.lattice, state.kind)
-    if spec.contraction != "bp":
-        kets = kets_of(state)
-        if spec.contraction == "exact":
-            return _exact(state, kets, survey, MAX_EXACT).read()
-        contraction = BoundaryContraction(kets, survey.questions) if find_rows(state.lattice) else None
-        exact = None
-        if spec.contraction == "auto" and not spec.chi and (not contraction or contraction.narrowest() <= 1e6):
-            with contextlib.suppress(TooLargeError):
-                exact = _exact(state, kets, survey, AFFORDABLE)
-        if contraction:
-            return _boundary(contraction, survey, spec, exact, first_chi, say)
-        if exact:
-            return exact.read()
-    say("belief propagation")
-    with blas_threads(1):
-        reading = bp_reading(state, survey.questions)
+    automatic = spec.contraction == "auto" and not spec.chi
     if spec.contraction == "bp":
-        return reading
+        return _beliefs(state, survey, say)
+    if (automatic or spec.contraction == "exact") and state.bond_dim == 1:
+        return product_reading(state, survey.questions)
+    kets = kets_of(state)
+    if spec.contraction == "exact":
+        return _exact(state, kets, survey, MAX_EXACT).read()
+    contraction = BoundaryContraction(kets, survey.questions) if find_rows(state.lattice) else None
+
+    @functools.cache
+    def exact() -> _Exact | None:
+        with contextlib.suppress(TooLargeError):
+            return _exact(state, kets, survey, AFFORDABLE)
+        return None
+
+    def exact_within(work: float) -> _Exact | None:
+        """The search for a path is itself costly, so it starts only if a sweep's width leaves hope."""
+        hopeful = (
+            not contraction
+            or min(contraction.narrowest() ** 2, state.site.dim ** min(state.lattice.sites, 99)) * state.lattice.sites
+            < work
+        )
+        return found if automatic and hopeful and (found := exact()) and found.work <= work else None
+
+    if automatic and not graph_of(state.lattice, kets.dims).has_loops:  # where both are exact
+        return found.read() if (found := exact_within(1e8 * state.lattice.sites)) else _beliefs(state, survey, say)
+    if contraction:
+        return _boundary(contraction, survey, spec, exact_within, first_chi, say)
+    if found := exact_within(AFFORDABLE):
+        return found.read()
+    reading = _beliefs(state, survey, say)
     fallback = (
         "belief propagation was used, because an exact contraction is not affordable and no boundary fits this "
         "lattice. It is not a controlled approximation on loops, so its error is only an estimate"

@@ -12,6 +12,7 @@ from tnsim.methods.environments import ContractionSpec, Progress, read_state
 from tnsim.methods.states import State, check_match
 from tnsim.model.hamiltonians import Hamiltonian
 from tnsim.model.observables import Observable, Result, Survey, build_survey
+from tnsim.peps.ladder import growing_chis
 
 
 class MeasureSpec(ContractionSpec):
@@ -29,8 +30,8 @@ class Measurement(Mapping[str, Result]):
 
     @property
     def next_first_chi(self) -> int:
-        """Where the measurement of a similar state should start to climb."""
-        return (self.chi or 1) // 2
+        """Where the measurement of a similar state should start to climb: one chi before this one."""
+        return max([1, *growing_chis(1, self.chi or 1)[:-1]])
 
     def __getitem__(self, name: str) -> Result:
         return self.results[name]

@@ -154,6 +154,17 @@ class Lattice:
         numbers = {colour: number for number, colour in enumerate(sorted(set(chosen)))}
         return np.array([numbers[colour] for colour in chosen], dtype=int)
 
+    def loose_sites(self, incident: Sequence[Sequence[int]]) -> list[int]:
+        """The sites with at most one of these bonds, and those that their removal leaves so: all of a tree's."""
+        degree = [len(bonds) for bonds in incident]
+        loose = [site for site, count in enumerate(degree) if count <= 1]
+        for site in loose:
+            for other in [self.across(bond, site) for bond in incident[site]]:
+                degree[other] -= 1
+                if degree[other] == 1:
+                    loose.append(other)
+        return loose
+
     def same_bonds(self, other: "Lattice") -> bool:
         return self is other or (self.sites == other.sites and np.array_equal(self.bonds, other.bonds))
 
@@ -214,16 +225,8 @@ def _from_graph(spec: LatticeSpec) -> Lattice:
 
 
 def _trimmed(whole: Lattice) -> Lattice:
-    """Remove the sites with one bond, and those that this leaves with one."""
-    degree = [len(bonds) for bonds in whole.incident]
-    loose = [site for site, count in enumerate(degree) if count <= 1]
-    for site in loose:
-        for other in [whole.across(bond, site) for bond in whole.incident[site]]:
-            degree[other] -= 1
-            if degree[other] == 1:
-                loose.append(other)
     kept = np.ones(whole.sites, dtype=bool)
-    kept[loose] = False
+    kept[whole.loose_sites(whole.incident)] = False
     if not kept.any():
         raise InputError(
             "lattice.trim removes every site, because the lattice has no loop. Enlarge it, or do not trim."

@@ -68,11 +68,6 @@ class Quantity:
     def coefficients(self) -> np.ndarray:
         return np.concatenate([np.zeros(0), *(term.coefficients for term in self.terms)])
 
-    @cached_property
-    def bounds(self) -> np.ndarray:
-        sizes = np.repeat([term.bound for term in self.terms], [len(term.places) for term in self.terms])
-        return np.abs(self.coefficients) * sizes
-
 
 def _observable(lattice: Lattice, site: Site, spec: ObservableSpec) -> Quantity:
     name, places = spec.name or spec.op, find_places(lattice, spec.at, len(spec.op.split()))[0]
@@ -121,10 +116,9 @@ class Survey:
         start = 0
         for quantity in self.quantities:
             part = slice(start, start := start + len(quantity.coefficients))
-            value, error = _combined(quantity, reading, part)
-            rounding = ROUNDING * (
-                quantity.bounds.max(initial=0) if quantity.combine == "each" else quantity.bounds.sum()
-            )
+            bounds = np.abs(quantity.coefficients) * self.questions.bounds[part]
+            value, error = _combined(quantity, reading, part, bounds)
+            rounding = ROUNDING * (bounds.max(initial=0) if quantity.combine == "each" else bounds.sum())
             result = self._judged(value.real, error, rounding, sites if quantity.name in TOTALS else 1)
             found[quantity.name] = replace(result, at=quantity.at, imag=None if quantity.real else value.imag)
         for name in found.keys() & TOTALS:
@@ -144,19 +138,24 @@ class Survey:
         return all(result.contraction_converged for result in self.results(reading).values())
 
 
-def _combined(quantity: Quantity, reading: Reading, part: slice) -> tuple[Any, float]:
+def _combined(quantity: Quantity, reading: Reading, part: slice, bounds: np.ndarray) -> tuple[Any, float]:
     """A quantity's value and its error."""
     values = quantity.coefficients * reading.values[part]
     shifts = [quantity.coefficients * shift[part] for shift in reading.shifts]
-    spread = np.abs(quantity.coefficients) * (0 if reading.spread is None else reading.spread[part])
-    limit = quantity.bounds + np.abs(values)  # no error is larger than this
+    scatter, spread = (
+        np.abs(quantity.coefficients) * (own[part] if isinstance(own, np.ndarray) else own)
+        for own in (reading.scatter, reading.spread)
+    )
+    limit = bounds + np.abs(values)  # no error is larger than this
     if quantity.combine == "each":
-        errors = np.abs([np.zeros(len(values)), *shifts]).max(axis=0) + spread
+        errors = np.abs([scatter, *shifts]).max(axis=0) + spread
         return values, float(np.minimum(errors, limit).max(initial=0))
     if quantity.combine == "abs_sum":
         values, shifts = np.abs(values), [np.abs(shift) for shift in shifts]
     # The parts of a shift may cancel by chance, so their sum counts as no smaller than that of random signs.
-    error = max((max(abs(shift.sum()), np.linalg.norm(shift)) for shift in shifts), default=0) + spread.sum()
+    error = (
+        max(max(abs(shift.sum()), np.linalg.norm(shift)) for shift in [np.linalg.norm(scatter), *shifts]) + spread.sum()
+    )
     return values.sum(), float(min(error, limit.sum()))
 
 

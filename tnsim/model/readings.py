@@ -1,7 +1,7 @@
 """The questions that a measurement asks of an environment, and the form of its answers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -43,6 +43,22 @@ class Questions:
         """The sites of each density matrix that is needed: first for `sites`, then for `bonds`."""
         return [[site] for site in self.sites] + [self.lattice.pairs[bond] for bond in self.bonds]
 
+    @cached_property
+    def bounds(self) -> np.ndarray:
+        """The largest size that each value can have."""
+        return np.repeat([term.bound for term in self.terms], [len(term.places) for term in self.terms])
+
+    def typical(self, errors: np.ndarray) -> np.ndarray:
+        """For each value, the usual size of these errors among the values of its term or, if those are few, of all."""
+        counts = [len(term.places) for term in self.terms]
+        squares = np.abs(errors) ** 2 / np.maximum(self.bounds, 1e-300) ** 2
+        means = [
+            (part if len(part) > 4 else squares).mean()
+            for part in np.split(squares, np.cumsum(counts))[:-1]
+            if len(part)
+        ]
+        return np.sqrt(np.repeat(means, [count for count in counts if count])) * self.bounds
+
     def values(self, densities: Sequence[np.ndarray], strings: Sequence[complex]) -> np.ndarray:
         """One value for each place of each term, from the answers for `places` and for `strings`.
 
@@ -73,7 +89,7 @@ def _unit_trace(densities: np.ndarray) -> np.ndarray:
     if not len(densities):
         return densities
     size = round(densities[0].size ** 0.5)
-    densities = densities.reshape(-1, size, size)
+    densities = densities.reshape(-1, size, size).astype(complex)
     traces = np.trace(densities, axis1=1, axis2=2)
     if not (np.isfinite(densities).all() and traces.all()):
         raise NumericalError("a density matrix is zero or not finite. Check the state, or raise measure.chi.")
@@ -85,8 +101,8 @@ def _unit_trace(densities: np.ndarray) -> np.ndarray:
 class Reading:
     """An environment's answers, and how far they may be from the exact contraction.
 
-    Each of `shifts` is a plausible error of all the values at once, so its parts can cancel in a sum. `spread` bounds
-    the error of each value alone, so its parts add up.
+    Each of `shifts` is a plausible error of all the values at once, so its parts can cancel in a sum. `scatter` is
+    an error of each value that adds up as if with random signs, and `spread` one that adds up in full.
     """
 
     contraction: str
@@ -94,7 +110,7 @@ class Reading:
     values: np.ndarray
     log_norm_error: float = 0.0
     shifts: tuple[np.ndarray, ...] = ()
-    spread: np.ndarray | None = None
+    scatter: np.ndarray | float = 0.0
+    spread: np.ndarray | float = 0.0
     chi: int | None = None
     warnings: tuple[str, ...] = ()
-    memo: dict[str, np.ndarray] = field(default_factory=dict)  # speeds up the reading of a similar state

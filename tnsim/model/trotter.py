@@ -55,7 +55,7 @@ def check_on_bonds(hamiltonian: Hamiltonian) -> None:
 
 
 def local_terms(hamiltonian: Hamiltonian) -> tuple[LocalTerms, LocalTerms]:
-    """A matrix for each bond, with an equal share of its sites' fields, and one for each site, for those with no bond."""
+    """A matrix for each bond, with its share of its sites' fields, and one for each site, in case it has no bond."""
     check_on_bonds(hamiltonian)
     lattice, d = hamiltonian.lattice, hamiltonian.site.dim
     fields = np.zeros((lattice.sites, d, d), dtype=complex)

@@ -38,7 +38,7 @@ from tnsim.peps.packed import Packed
 
 Messages = list[dict[int, Tensor]]  # for each stack and colour; legs: STACK, the colour and, for the bra, ~colour
 MAX_SWEEPS = 1000
-DAMP_AFTER = 100  # sweeps; by then the messages are more likely circling than converging
+DAMP_AFTER = 60  # sweeps; by then the messages are more likely circling than converging
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +47,7 @@ class Beliefs:
     incoming: Messages
     residual: float  # the largest change of a message in the last sweep
     sweeps: int
+    decay: float  # by how much a disturbance fades along a bond, from how fast the messages settled
 
 
 def dressed(ket: Tensor, messages: Sequence[Tensor], colours: Sequence[int]) -> Tensor:
@@ -112,7 +113,7 @@ def propagate(kets: Packed, tolerance: float, start: Messages | None = None) -> 
         colours = [leg for leg in kets.stacks[number].legs if isinstance(leg, int)]
         return _outgoing(kets.stacks[number], bras[number], incoming[number], colours)
 
-    residual, sweep = 0.0, 0
+    residuals = [0.0] * (not wiring.colours)
     for sweep in range(1, MAX_SWEEPS + 1 if wiring.colours else 0):
         stop_if_asked()
         changes = []
@@ -126,10 +127,13 @@ def propagate(kets: Packed, tolerance: float, start: Messages | None = None) -> 
                     new = normalise(new + old * 0.5)[0]
                 for number, part in zip(hearing, cut(new, [len(sites[number]) for number in hearing])):
                     incoming[number][colour] = part
-        residual = float(finite(largest(join(changes), keep=()).numpy(), "a message"))
-        if residual <= tolerance:
+        residuals.append(float(finite(largest(join(changes), keep=()).numpy(), "a message")))
+        stalled = sweep > 2 * DAMP_AFTER and min(residuals[-DAMP_AFTER:]) > 0.9 * min(residuals[:-DAMP_AFTER])
+        if residuals[-1] <= tolerance or (stalled and len(wiring.lattice.bonds) >= wiring.lattice.sites):
             break
-    return Beliefs(kets, incoming, residual, sweep)
+    recent = [residual for residual in residuals if residual > 1e-14][-8:]
+    decay = (recent[-1] / recent[0]) ** (1 / (len(recent) - 1) / len(routes)) if len(recent) > 1 else 0.0
+    return Beliefs(kets, incoming, residuals[-1], len(residuals), decay)
 
 
 def balanced(beliefs: Beliefs) -> Beliefs:

@@ -22,13 +22,16 @@ from tnsim.engine import (
     Array,
     Device,
     Leg,
+    Legs,
     Tensor,
     chain,
+    eigenvalues,
     log_product,
     normalise,
     qr,
     resize,
     select,
+    stack,
     stop_if_asked,
     tensor,
     unsqueeze,
@@ -46,6 +49,7 @@ class Boundary:
     tensors: tuple[Tensor, ...] = ()
     log_scale: float = 0.0
     exact: bool = True  # chi has not limited any bond so far
+    tail: float = 0.0  # a measure of what this row's truncation lost
     ends_right: bool = False  # the last sweep ran to the right, so all but the last tensor are isometries
 
 
@@ -81,10 +85,10 @@ def _bond_sizes(rows: Rows, row: int, way: int, steps: list[tuple[Tensor, ...]])
 
 
 @functools.lru_cache(maxsize=64)
-def _noise(shape: tuple[int, ...], device: Device) -> Tensor:
+def _noise(shape: tuple[int, ...], device: Device, single: bool) -> Tensor:
     """Drawn on the host, so that all devices agree."""
     values = np.random.default_rng(shape).normal(size=shape) * NOISE / math.sqrt(math.prod(shape[:-1]))
-    return tensor(values, range(len(shape)), device)
+    return tensor(values, range(len(shape)), device).rounded(single)
 
 
 @functools.lru_cache(maxsize=64)
@@ -93,12 +97,27 @@ def _trace(dims: tuple[int, ...], device: Device) -> Tensor:
     return tensor(identity.reshape(1, *dims, *dims, 1), range(2 * len(dims) + 2), device)
 
 
-def _guess(old: Tensor | None, sizes: dict[Leg, int], device: Device) -> Tensor:
+def _guess(old: Tensor | None, sizes: dict[Leg, int], device: Device, single: bool) -> Tensor:
     """An earlier tensor, or else the trace over ket and bra, brought to these sizes."""
     shape, names = tuple(sizes.values()), dict(enumerate(sizes))
     start = old or _trace(shape[1 : len(shape) // 2], device).rename(names)
     start = unsqueeze(start, tuple([leg for leg in sizes if leg not in start.legs]))
-    return _noise(shape, device).rename(names) + resize(start, sizes)
+    return _noise(shape, device, single).rename(names) + resize(start.rounded(single), sizes)
+
+
+def _tail(tensors: list[Tensor], links: Legs, limited: list[bool], ends_right: bool) -> float:
+    """chi times the least Schmidt weights, summed over the `limited` links. It follows the weight that was cut off."""
+    if not any(limited):
+        return 0.0
+    density, found = None, []
+    for number in range(len(tensors) - 1, 0, -1) if ends_right else range(len(tensors) - 1):
+        t, (near, far) = tensors[number].rounded(single=False), links[number : number + 2][:: 1 if ends_right else -1]
+        bra = t.conj().rename({near: "near", far: "far"})
+        density = chain(t, bra) if density is None else chain(density.rename({"near": "far"}), t, bra)
+        if limited[links.index(near)]:
+            found.append(density.rename({near: "ket"}))
+    weights = np.abs(eigenvalues(stack(found), ("near",), "value").numpy())
+    return float(weights[:, : 1 + weights.shape[1] // 10].mean(axis=1).sum() * weights.shape[1])
 
 
 def pass_row(
@@ -117,7 +136,7 @@ def pass_row(
     pairs = [(changed or {}).get(site) or kets.pairs[site] for site in sites]
     steps = [(*above, *pair) for above, pair in zip(arrivals(rows, row - way, way, old, sites), pairs)]
     full = _bond_sizes(rows, row, way, steps)
-    links = [("link", way, row, number) for number in range(len(full))]
+    links = tuple(("link", way, row, number) for number in range(len(full)))
     new: dict[int, Tensor] = {}  # by the place in the row of its site
     ends: dict[int, tuple[Leg, Leg]] = {}
     for number, (site, bonds) in enumerate(cut):
@@ -126,12 +145,12 @@ def pass_row(
         physical = {leg: kets.dims[bond] for legs in (bonds, [~b for b in bonds]) for bond, leg in zip(bonds, legs)}
         left, right = (int(min(chi, size)) for size in full[number : number + 2])
         sizes = {links[number]: left, **physical, links[number + 1]: right}
-        new[place] = _guess(guess.tensors[number] if guess else None, sizes, device)
+        new[place] = _guess(guess.tensors[number] if guess else None, sizes, device, kets.tensors[0].is_single)
 
     # Environments of the guess come first, from the end where it is made of isometries. Then sweeps go to and fro.
     rightward = guess.ends_right if guess else True
     places = list(range(len(sites)))[:: 1 if rightward else -1]
-    edge = tensor(np.ones(1), links[:1], device), tensor(np.ones(1), links[-1:], device)
+    edge = kets.constant([1], links[:1]), kets.constant([1], links[-1:])
     ahead: dict[int, Tensor] = {}  # the environment beyond each place
     factors: list[Array] = []
     for sweep in range(sweeps + 1):
@@ -162,5 +181,6 @@ def pass_row(
         tuple(new[place] for place in sorted(new)),
         old.log_scale + log_product(device, factors),
         old.exact and max(full) <= chi,
+        _tail([new[place] for place in sorted(new)], links, [size > chi for size in full], not rightward),
         not rightward,
     )

@@ -2,7 +2,7 @@
 
 import cmath
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -17,7 +17,7 @@ from tnsim.peps.state import PHYS
 from tnsim.peps.strips import make_strip, read_strip
 
 Boundaries = dict[tuple[int, int, int], Boundary]  # by direction, way and the row just passed
-THREADED_WORK = 3e6  # multiplications a site; below this, threads only fight over Python's lock
+HEAVY_WORK = 9e5  # multiplications a step, Python's 6e5 included
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,9 @@ class Rung:
     chi: int
     log_norms: np.ndarray  # from each strip
     values: np.ndarray
-    row_gains: np.ndarray  # how much each row changed a boundary's log scale
+    tail: float  # the sum of `Boundary.tail`
     exact: bool
+    single: int  # 0: double precision; 1: the boundaries were found in single; 2: and measured in it
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,9 +54,9 @@ class BoundaryContraction:
 
     @cached_property
     def tasks(self) -> list[Task]:
-        """Each question goes to the direction in which it spans the fewest rows. The middle row gives the norm."""
+        """Each question goes to the direction in which it spans the fewest rows. The middle rows give the norm."""
         middle = len(self.directions[0]) // 2
-        tasks = {(0, middle, middle): Task(0, middle, middle)}
+        tasks = {(0, row, row): Task(0, row, row) for row in (middle, max(middle - 1, 0))}
         for kind, items in (("places", self.questions.places), ("strings", self.questions.strings)):
             for number, sites in enumerate(items):
                 spans = [
@@ -123,25 +124,28 @@ class BoundaryContraction:
         row = 2 * (1 + d * d) * max(map(len, self.directions[-1].sites)) / max(self.kets.dims, default=1) ** 2
         return float(width * (stored + threads * entries.max() * (2 * d * d + d + row)))
 
-    def read(self, chi: int, boundaries: Boundaries, sweeps: int) -> Rung:
-        """Contract at `chi`. `boundaries` holds guesses, if any, and is filled with the new boundaries."""
-        threaded = self.work(chi) > THREADED_WORK * self._loads[2].sum()
+    def is_heavy(self, chi: int) -> bool:
+        """Whether arithmetic takes most of the time, so that threads and single precision help."""
+        return self.work(chi) > HEAVY_WORK * self._loads[2].sum()
 
-        def run_pass(key: tuple[int, int]) -> list[float]:
-            boundary, gains = Boundary(), []
+    def read(self, chi: int, boundaries: Boundaries, single: int = 0) -> Rung:
+        """Contract at `chi`. `boundaries` holds guesses, if any, and is filled with the new boundaries."""
+        threaded = self.is_heavy(chi)
+        passing, measured = (self.kets.single if single > level else self.kets for level in (0, 1))
+
+        def run_pass(key: tuple[int, int]) -> None:
+            boundary = Boundary()
             for row in self.passes[key]:
                 rows, guess = self.directions[key[0]], boundaries.get((*key, row))
-                new = pass_row(self.kets, rows, row, key[1], boundary, chi, guess, sweeps + (guess is None))
-                gains.append(new.log_scale - boundary.log_scale)
-                boundary = boundaries[(*key, row)] = new
-            return gains
+                boundary = pass_row(passing, rows, row, key[1], boundary, chi, guess, sweeps=1 if guess else 2)
+                boundaries[(*key, row)] = boundary
 
-        gains = [gain for own in parallel_map(run_pass, self.passes, threaded) for gain in own]
+        parallel_map(run_pass, self.passes, threaded)
         densities: dict[int, np.ndarray] = {}
         strings: dict[int, complex] = {}
         log_norms, exact = [], all(boundary.exact for boundary in boundaries.values())
         for task, answers in zip(
-            self.tasks, parallel_map(lambda task: self._answer(task, chi, boundaries), self.tasks, threaded)
+            self.tasks, parallel_map(lambda task: self._answer(measured, task, chi, boundaries), self.tasks, threaded)
         ):
             densities.update(zip(task.places, answers[0]))
             strings.update(zip(task.strings, answers[1]))
@@ -149,25 +153,35 @@ class BoundaryContraction:
         if not np.isfinite(log_norms).all():
             raise zero_state()
         ordered = ([table[number] for number in range(len(table))] for table in (densities, strings))
-        return Rung(chi, np.array(log_norms), self.questions.values(*ordered), np.array(gains), exact)
+        return Rung(
+            chi,
+            np.array(log_norms),
+            self.questions.values(*ordered),
+            sum(b.tail for b in boundaries.values()),
+            exact,
+            single,
+        )
 
-    def _answer(self, task: Task, chi: int, boundaries: Boundaries) -> tuple[list[np.ndarray], list[complex], float]:
+    def _answer(
+        self, kets: Kets, task: Task, chi: int, boundaries: Boundaries
+    ) -> tuple[list[np.ndarray], list[complex], float]:
         rows, strings = self.directions[task.direction], [self.questions.strings[number] for number in task.strings]
 
         def past(way: int, row: int) -> Boundary:
-            return boundaries.get((task.direction, way, row), Boundary())
+            found = boundaries.get((task.direction, way, row), Boundary())
+            return replace(found, tensors=tuple(t.rounded(kets.tensors[0].is_single) for t in found.tensors))
 
         bottom = past(UP, task.last + 1)
         if not _tall(task):
-            strip = make_strip(self.kets, rows, task.first, task.last, past(DOWN, task.first - 1), bottom)
+            strip = make_strip(kets, rows, task.first, task.last, past(DOWN, task.first - 1), bottom)
             return read_strip(strip, [self.questions.places[number] for number in task.places], strings)
 
         def value(string: String) -> tuple[complex, float]:
             """A boundary carries the operators down to the last row."""
-            changed, top = self.kets.acted_on(string), past(DOWN, (task.first if string else task.last) - 1)
+            changed, top = kets.acted_on(string), past(DOWN, (task.first if string else task.last) - 1)
             for row in range(task.first, task.last) if string else ():
-                top = pass_row(self.kets, rows, row, DOWN, top, chi, past(DOWN, row), 2, changed)
-            return make_strip(self.kets, rows, task.last, task.last, top, bottom).value(changed)
+                top = pass_row(kets, rows, row, DOWN, top, chi, past(DOWN, row), 2, changed)
+            return make_strip(kets, rows, task.last, task.last, top, bottom).value(changed)
 
         plain, log_plain = value({})
         ratios = [own / plain * cmath.exp(log_own - log_plain) for own, log_own in map(value, strings)] if plain else []

@@ -6,9 +6,11 @@ arXiv:2409.03108), and the size of that order gives the error.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -34,7 +36,7 @@ from tnsim.peps.loops import Bonds, Graph, graph_of, loop_patches, short_loops
 from tnsim.peps.packed import pack_kets
 from tnsim.peps.state import PHYS, Peps
 
-MARGIN = 2.0
+MARGIN, FAR_LOOPS, LOOP_PAIRS = 2.0, 2.0, 4.0  # chosen against exact contraction; docs/accuracy.md has the outcome
 MAX_LOOP_WORK = 2e12  # multiplications; a minute or two
 RESIDUAL = 1e-12
 SLOW_MODES = 100  # how much further than their last change the messages may be from the fixed point
@@ -131,21 +133,32 @@ def _contract_patches(beliefs: Beliefs, graph: Graph, patches: Sequence[Patch]) 
     return [found[number] for number in range(len(patches))]
 
 
-def _values(beliefs: Beliefs, graph: Graph, questions: Questions, choices: list[list[Bonds]]) -> list[np.ndarray]:
-    """The values from each question's first patch, then from its second (or first, if it has no more), and so on."""
+def _values(beliefs: Beliefs, graph: Graph, questions: Questions, choices: list[list[Bonds]]) -> np.ndarray:
+    """Row 0 has the values from each question's first patch. Row n has what its n-th, if any, adds to them.
+
+    Each loop counts with its share of the norm, which is exact for one loop, and keeps many from overshooting.
+    """
     count = len(questions.places)
     patches = [Patch(place, bonds, opened=True) for place, own in zip(questions.places, choices) for bonds in own]
     for string, own in zip(questions.strings, choices[count:]):
         patches += [Patch(list(string), bonds, string=acting) for bonds in own for acting in (string, {})]
     results = iter(_contract_patches(beliefs, graph, patches))
-    answers = [
-        [next(results) if number < count else next(results) / next(results) for _ in own]
-        for number, own in enumerate(choices)
-    ]
-    columns = [
-        [own[n] if n < len(own) else own[0] for own in answers] for n in range(max(map(len, choices), default=1))
-    ]
-    return [questions.values(column[:count], column[count:]) for column in columns]  # type: ignore[arg-type]
+    rows: list[list[Any]] = [[] for _ in range(max(map(len, choices), default=1))]
+    for number, own in enumerate(choices):
+        pairs = [(value := next(results), _trace(value) if number < count else next(results)) for _ in own]
+        norms = np.maximum([size.real for _, size in pairs], 1e-300)
+        excess = np.maximum(norms / norms[0] - 1, 0)
+        shares = norms / (norms + norms[0] * (excess.sum() - excess))
+        plain = pairs[0][0] / norms[0]
+        mixed = [plain + share * (value / size - plain) for (value, _), size, share in zip(pairs, norms, shares)]
+        for row, answer in itertools.zip_longest(rows, mixed):
+            row.append(plain if answer is None else answer)
+    values = np.array([questions.values(row[:count], row[count:]) for row in rows])
+    return np.concatenate([values[:1], values[1:] - values[0]])
+
+
+def _trace(density: np.ndarray) -> complex:
+    return np.trace(density.reshape(math.isqrt(density.size), -1))
 
 
 def _affordable(state: Peps, patches: Sequence[Bonds]) -> bool:
@@ -173,18 +186,19 @@ def bp_reading(state: Peps, questions: Questions) -> Reading:
     if not _affordable(state, [*loops, *[patch for own in patches for patch in own]]):
         (values,) = _values(beliefs, graph, questions, trees)
         warnings += ("the bonds are too large for belief propagation's loop correction, so its error is unknown",)
-        return reading(beliefs.kets.log_scale, values, math.inf, spread=np.full(len(values), np.inf), warnings=warnings)
+        return reading(beliefs.kets.log_scale, values, math.inf, spread=1e100, warnings=warnings)
 
-    plain, *others = _values(beliefs, graph, questions, [tree + own for tree, own in zip(trees, patches)])
-    corrections = np.array([other - plain for other in others]).reshape(len(others), len(plain))
-    spread = MARGIN * np.abs(corrections).sum(axis=0) + unsettled
+    rows = _values(beliefs, graph, questions, [tree + own for tree, own in zip(trees, patches)])
+    plain, correction = rows[0], rows[1:].sum(axis=0)
     ratios = np.real(_contract_patches(beliefs, graph, [Patch(sorted(graph.sites(loop))[:1], loop) for loop in loops]))
     gains = np.log(np.maximum(ratios, 1e-3)) / 2
     log_norm = beliefs.kets.log_scale + float(gains.sum())
-    # The norm's next order is pairs of loops that share bonds: more than the square of one loop, less than one.
-    norm_error = (
-        float((MARGIN * np.minimum(np.abs(gains), 4 * np.abs(gains) ** 1.5)).sum()) + state.lattice.sites * unsettled**2
-    )
+    # What is missing, relative to the correction: loops further off, as far as a disturbance carries, and pairs of loops.
+    decay = min(found.decay, 0.95)
+    missing = FAR_LOOPS * decay / (1 - decay) + LOOP_PAIRS * float(np.abs(gains).max(initial=0)) ** 0.5
+    scatter = missing * np.maximum(np.linalg.norm(rows[1:], axis=0), questions.typical(correction))
+    spread = np.full(len(plain), unsettled)
+    norm_error = missing * max(abs(gains.sum()), float(np.linalg.norm(gains))) + state.lattice.sites * unsettled**2
 
     if loops:  # a cat state has several fixed points, and no loop around one of them shows the others
         second = propagate(kets, RESIDUAL, opposed(found))
@@ -195,7 +209,9 @@ def bp_reading(state: Peps, questions: Questions) -> Reading:
                 _values(second, graph, questions, trees)[0] - plain
             )
             norm_error += excess
-    return reading(log_norm, plain + corrections.sum(axis=0), norm_error, spread=spread, warnings=warnings)
+    return reading(
+        log_norm, plain + correction, norm_error, (missing * correction,), scatter, spread, warnings=warnings
+    )
 
 
 def _distance(one: Beliefs, other: Beliefs) -> float:

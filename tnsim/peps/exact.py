@@ -3,14 +3,17 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from tnsim.engine import Tensor, contract_scaled, squeeze
 from tnsim.engine.paths import Network, find_tree
 from tnsim.engine.variants import Change, Node, Variant, VariantPlan, contract_variants, plan_variants
 from tnsim.errors import InputError
 from tnsim.model.lattices import Lattice
 from tnsim.model.readings import Questions, Reading
+from tnsim.model.starts import unit_vectors
 from tnsim.peps.kets import Kets, Pair, density_legs
-from tnsim.peps.state import PHYS
+from tnsim.peps.state import PHYS, Peps
 
 CANCELLED = -32.0  # the log of the smallest squared norm that a site, or a sum of slices, can tell from rounding noise
 
@@ -63,6 +66,19 @@ def plan_exact(kets: Kets, questions: Questions) -> ExactContraction:
     nodes = list(map(node, kets.pairs))
     plan = plan_variants(nodes, replacements, variants, _sweeps(kets.lattice))
     return ExactContraction(kets, questions, nodes, replacements, variants, plan)
+
+
+def product_reading(state: Peps, questions: Questions) -> Reading:
+    """A state whose bonds all have size 1 is one vector a site."""
+    tensors, weights = state.arrays()
+    vectors, log_norm = unit_vectors(np.array([array.reshape(-1) for array in tensors]))
+    rho = vectors[:, :, None] * vectors[:, None, :].conj()
+    a, b = state.lattice.bonds[questions.bonds, :2].T
+    densities = [*rho[questions.sites], *np.einsum("npq,nrs->nprqs", rho[a], rho[b])]
+    strings = [math.prod(np.trace(rho[site] @ op) for site, op in string.items()) for string in questions.strings]
+    return Reading(
+        "exact", state.log_scale + log_norm + float(np.log(weights).sum()), questions.values(densities, strings)
+    )
 
 
 def _single_layer(kets: Kets) -> list[Tensor]:

@@ -1,9 +1,10 @@
 """The network of <state|state>, site by site: what the exact and boundary environments contract."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
-from tnsim.engine import STACK, Tensor, blas_threads, chain, join, norm, reciprocal, sqrt, tensor, truncated_svd
+from tnsim.engine import STACK, Legs, Tensor, blas_threads, chain, join, norm, reciprocal, sqrt, tensor, truncated_svd
 from tnsim.model.lattices import Lattice
 from tnsim.model.readings import String
 from tnsim.peps.packed import Packed, pack_kets, rescaled, unpack
@@ -30,6 +31,14 @@ class Kets:
         kets = [t.rename({PHYS: ket_leg(site)}) for site, t in enumerate(self.tensors)]
         return [(t, t.conj().rename({bond: ~bond for bond in bonds})) for t, bonds in zip(kets, self.lattice.incident)]
 
+    @functools.cached_property
+    def single(self) -> "Kets":
+        return replace(self, tensors=tuple(t.rounded(single=True) for t in self.tensors))
+
+    def constant(self, array: Any, legs: Legs = ()) -> Tensor:
+        """A tensor on the kets' device, in their precision."""
+        return tensor(array, legs, self.tensors[0].device).rounded(self.tensors[0].is_single)
+
     def opened(self, site: int) -> Pair:
         """With the physical legs left apart."""
         ket, bra = self.pairs[site]
@@ -40,7 +49,7 @@ class Kets:
         changed = {}
         for site, operator in string.items():
             ket, bra = self.pairs[site]
-            acted = chain(tensor(operator, (PHYS, ket_leg(site)), ket.device), ket)
+            acted = chain(self.constant(operator, (PHYS, ket_leg(site))), ket)
             changed[site] = (acted.rename({PHYS: ket_leg(site)}), bra)
         return changed
 

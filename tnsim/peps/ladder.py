@@ -1,8 +1,8 @@
-"""Boundary contractions at growing chi, each with an error from how the last few differ.
+"""Boundary contractions at growing chi, each with an error from how it differs from those before.
 
-Were the convergence geometric with ratio r, the error would be r / (1 - r) times the last difference. It is only
-roughly so, and two values can agree by chance. So r is measured on all the values at once, the difference before the
-last also counts, and there is a margin. tests/peps/test_error_bars.py holds the result against exact contraction.
+If the error has fallen by a ratio r since an earlier chi, what is left is r / (1 - r) times the difference. Values
+converge too unevenly to give r, so it comes from the boundaries' Schmidt weights, as the root of the ratio of their
+tails. The margins were chosen on a hundred states against exact contraction; docs/accuracy.md has the outcome.
 """
 
 import math
@@ -10,67 +10,68 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tnsim.model.readings import Reading
+from tnsim.engine import resources
+from tnsim.model.readings import Questions, Reading
 from tnsim.peps.boundary_reading import Boundaries, BoundaryContraction, Rung
 
 SMALLEST_TRUSTED = 4  # below this chi, differences say nothing
-MARGIN, LEAST_SHARE, SLOWEST = 2.0, 0.5, 0.9
+MARGINS = {1: (3.5,), 2: (2.5, 0.7)}  # on the differences to the last chi and the one before, by how many there are
+SLOWEST = 0.9  # the largest r
+SCATTER = 0.5  # no single value counts as better than this share of the typical error
+
+# Rounding in single precision, at about twice what was seen: of a value relative to its bound, by `Rung.single`,
+SINGLE_VALUE, SINGLE_LOG_NORM = (0.0, 1e-7, 8e-7), 2e-7  # and of the log norm for each site
+SINGLE_AFTER_TAIL = (1e-6, 1e-4)  # the last chi's tail for each site, from which each level loses nothing that counts
+
+
+def chis_up_to(chi: int) -> list[int]:
+    """A fixed chi, after the smaller one that gives its error."""
+    return sorted({max(1, round(chi * 0.55)), chi})
 
 
 def growing_chis(first: int, last: int) -> list[int]:
     """4, 8, 12, 16, 24, 32, 48, ..., from `first` on, ending at `last`."""
     steps = sorted({4} | {size << power for size in (8, 12) for power in range(last.bit_length())})
-    if last <= 16:
-        return chis_up_to(last)
-    return [chi for chi in steps if first <= chi <= last / 1.25] + [last]
+    below = [chi for chi in steps if first <= chi <= last / 1.25]
+    return [*below, last] if below else chis_up_to(last)
 
 
-def chis_up_to(chi: int) -> list[int]:
-    """A fixed chi, after the two smaller ones that give its error."""
-    return sorted({max(1, round(chi * share)) for share in (0.4, 0.68, 1)})
-
-
-def _rms(values: np.ndarray) -> float:
-    return float(np.sqrt(np.mean(np.abs(values) ** 2))) if values.size else 0.0
-
-
-def _shifts(series: Sequence[np.ndarray], ratio: float) -> tuple[np.ndarray, ...]:
-    """Plausible errors of the last of some arrays."""
-    share = max(LEAST_SHARE, MARGIN * ratio / (1 - ratio))
-    return tuple(share * ratio**back * (series[-1 - back] - series[-2 - back]) for back in range(len(series) - 1))
-
-
-def _ratio(series: Sequence[np.ndarray]) -> float:
-    if len(series) < 3:
-        return SLOWEST
-    last, before = _rms(series[2] - series[1]), _rms(series[1] - series[0])
-    return min(SLOWEST, last / before) if before else SLOWEST * bool(last)
-
-
-def estimate(rungs: Sequence[Rung]) -> Reading:
-    last, recent = rungs[-1], rungs[-3:]
-    log_norm = float(last.log_norms[0])
-    if last.exact:
-        return Reading("boundary", log_norm, last.values, float(np.ptp(last.log_norms)), chi=last.chi)
-    if len(rungs) == 1 or last.chi < SMALLEST_TRUSTED:
-        return Reading(
-            "boundary", log_norm, last.values, math.inf, spread=np.full(len(last.values), np.inf), chi=last.chi
-        )
-    ratio = _ratio([rung.values if rung.values.any() else rung.row_gains for rung in recent])
-    norm_ratio = max(ratio, _ratio([rung.row_gains for rung in recent]))
-    norm_error = max(_rms(shift) for shift in _shifts([rung.log_norms for rung in recent], norm_ratio))
-    shifts = _shifts([rung.values for rung in recent], ratio)
+def estimate(rungs: Sequence[Rung], questions: Questions) -> Reading:
+    """The last rung's reading."""
+    last, earlier = rungs[-1], rungs[-2:-4:-1]
+    shifts, scatter, spread = [], 0.0 * questions.bounds, SINGLE_VALUE[last.single] * questions.bounds
+    norm_error = float(np.ptp(last.log_norms))
+    if not last.exact and (not earlier or last.chi < SMALLEST_TRUSTED):
+        norm_error, spread = math.inf, spread + 1e100
+    elif not last.exact:
+        ratios = [min(SLOWEST, math.sqrt((last.tail + 1e-30) / (rung.tail + 1e-30))) for rung in earlier]
+        shares = [margin * ratio / (1 - ratio) for margin, ratio in zip(MARGINS[len(earlier)], ratios)]
+        shifts = [share * (last.values - rung.values) for share, rung in zip(shares, earlier)]
+        scatter = SCATTER * questions.typical(shifts[0])
+        gaps = [share * np.abs(last.log_norms - rung.log_norms).max() for share, rung in zip(shares, earlier)]
+        norm_error = max(norm_error, *gaps, 3 * ratios[0] * last.tail)  # a lone number can agree by chance
+    norm_error += SINGLE_LOG_NORM * questions.lattice.sites * bool(last.single)
     return Reading(
-        "boundary", log_norm, last.values, max(norm_error, float(np.ptp(last.log_norms))), shifts, chi=last.chi
+        "boundary", float(last.log_norms[0]), last.values, norm_error, tuple(shifts), scatter, spread, last.chi
     )
 
 
-def climb(contraction: BoundaryContraction, chis: Sequence[int]) -> Iterator[Reading]:
-    """A reading at each chi, until one is exact. Each starts from the boundaries of the one before."""
+def _single(contraction: BoundaryContraction, chi: int, rungs: Sequence[Rung], tolerance: float) -> int:
+    """How much of a rung runs in single precision: twice as fast, and harmless while truncation loses much more."""
+    precision = resources().precision
+    if precision != "auto" or tolerance < SINGLE_VALUE[2] or not contraction.is_heavy(chi):
+        return 2 * (precision == "single")
+    tail = rungs[-1].tail / contraction.kets.lattice.sites if rungs else math.inf
+    return sum(tail > least for least in SINGLE_AFTER_TAIL)
+
+
+def climb(contraction: BoundaryContraction, chis: Sequence[int], tolerance: float) -> Iterator[tuple[Reading, bool]]:
+    """A reading at each chi, and whether it is exact. Each starts from the boundaries of the one before."""
     boundaries: Boundaries = {}
     rungs: list[Rung] = []
     for chi in chis:
-        rungs.append(contraction.read(chi, boundaries, sweeps=1))
-        yield estimate(rungs)
-        if rungs[-1].exact:
-            return
+        rung = contraction.read(chi, boundaries, _single(contraction, chi, rungs, tolerance))
+        if rung.exact and rung.single and resources().precision == "auto":
+            rung = contraction.read(chi, boundaries)
+        rungs.append(rung)
+        yield estimate(rungs, contraction.questions), rung.exact

@@ -35,6 +35,10 @@ class Graph:
                     queue.append(other)
         return None
 
+    @property
+    def has_loops(self) -> bool:
+        return len(self.lattice.loose_sites(self.incident)) < self.lattice.sites
+
     def sites(self, bonds: Bonds) -> set[int]:
         return {site for bond in bonds for site in self.lattice.pairs[bond]}
 
@@ -54,6 +58,8 @@ def graph_of(lattice: Lattice, dims: Sequence[int]) -> Graph:
 
 def short_loops(graph: Graph) -> list[Bonds]:
     """The shortest loop through each corner, unless a bond cuts it in two. On a plane, these are the faces."""
+    if not graph.has_loops:
+        return []
     import networkx
 
     lattice = graph.lattice

@@ -85,7 +85,7 @@ def find_wiring(lattice: Lattice, device: Device, by_sublattice: bool) -> Wiring
 
 @dataclass(frozen=True, eq=False)
 class Packed:
-    """Each of `stacks` holds consecutive sites of `wiring.order`. How much of `weights` they hold is the user's choice."""
+    """Each of `stacks` holds consecutive sites of `wiring.order`. They may hold some power of the `weights`."""
 
     wiring: Wiring
     site: Site

@@ -44,7 +44,7 @@ class Peps:
         return max(self.bond_dims, default=1)
 
     def arrays(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        """On the host: each site's tensor, with the physical axis and then its bonds in order, and each bond's weights."""
+        """On the host: the tensors, with the physical axis and then the bonds in order, and the weights."""
         tensors = to_host([(t, (PHYS, *bonds)) for t, bonds in zip(self.tensors, self.lattice.incident)])
         return tensors, to_host([(weights, weights.legs) for weights in self.weights])
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tnsim.engine import Tensor, chain, log_product, normalise, stop_if_asked, tensor, to_host
+from tnsim.engine import Tensor, chain, log_product, normalise, stop_if_asked, to_host
 from tnsim.model.readings import String
 from tnsim.peps.boundary import Boundary, arrivals
 from tnsim.peps.kets import Kets, Pair, bra_leg, density_legs, ket_leg
@@ -47,7 +47,7 @@ class Strip:
 def make_strip(kets: Kets, rows: Rows, first: int, last: int, top: Boundary, bottom: Boundary) -> Strip:
     sites = rows.strip(first, last)
     above, below = arrivals(rows, first - 1, DOWN, top, sites), arrivals(rows, last + 1, UP, bottom, sites)
-    return Strip(kets, sites, above, below, tensor(1, (), kets.tensors[0].device), top.log_scale + bottom.log_scale)
+    return Strip(kets, sites, above, below, kets.constant(1), top.log_scale + bottom.log_scale)
 
 
 def read_strip(
@@ -57,7 +57,7 @@ def read_strip(
     kets, sites, count = strip.kets, strip.sites, len(strip.sites)
     where = {site: place for place, site in enumerate(sites)}
     spans = [sorted(where[site] for site in place) for place in places]
-    identity = tensor(np.eye(kets.tensors[0].size(PHYS)), (0, 1), strip.one.device)
+    identity = kets.constant(np.eye(kets.tensors[0].size(PHYS)), (0, 1))
 
     def walk(env: Tensor, order: range, to_open: set[int]) -> tuple[dict[int, Tensor], dict[int, Tensor], list[Tensor]]:
         """The environment before each site, the one after it with the site left open, and the factors taken out."""
@@ -75,7 +75,8 @@ def read_strip(
         return before | {order.stop: env}, opened, factors
 
     left, left_open, factors = walk(strip.one, range(count), {span[0] for span in spans})
-    right, right_open, _ = walk(strip.one, range(count - 1, -1, -1), {span[1] for span in spans if span[1:]})
+    leftward = range(count - 1, -1 if places or strings else count - 1, -1)
+    right, right_open, _ = walk(strip.one, leftward, {span[1] for span in spans if span[1:]})
 
     densities = []
     for place, span in zip(places, spans):

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, model_validator
 
+from tnsim.engine.limits import PRECISIONS
 from tnsim.errors import InputError
 from tnsim.inputs.spec import Count, Index, ListOf, NonNegative, Spec, as_list, named
 from tnsim.inputs.values import byte_count, duration, shown
@@ -37,6 +38,7 @@ class RunSection(Spec):
     seed: Index = 0
     threads: Count | None = None
     memory: Annotated[int, BeforeValidator(byte_count)] | None = None
+    precision: Annotated[str, named(*PRECISIONS)] = "auto"
     checkpoint_seconds: NonNegative | None = None
     walltime: Annotated[float, BeforeValidator(duration)] | None = None
 

@@ -194,6 +194,7 @@ def run_config(
             settings.device,
             settings.memory,
             settings.threads,
+            settings.precision,
             lambda: bool(signals.received) or out_of_time() or stop(),
         ):
             job = build_job(config)

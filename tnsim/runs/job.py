@@ -1,4 +1,4 @@
-"""A configuration, built: the lattice, Hamiltonians, stages and surveys. All refusals that need no state happen here."""
+"""A configuration, built: the lattice, Hamiltonians, stages and surveys. What cannot work is refused here."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -73,7 +73,7 @@ def build_job(config: Config) -> Job:
     for name in measure.history or ():
         if name not in survey.names:
             raise InputError(
-                f"measure.history: {name!r} is not a result. {suggestion(name, survey.names)}, or add it to observables."
+                f"measure.history: {name!r} is not among the observables. {suggestion(name, survey.names)}."
             )
     history = survey.names if measure.history is None else list(dict.fromkeys(measure.history))
     return Job(config, hamiltonian, hamiltonians, stages, survey, history)
