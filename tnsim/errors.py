@@ -13,6 +13,13 @@ class TooLargeError(InputError):
     """A job that cannot fit the memory budget or end in a sensible time."""
 
 
+class ZeroStateError(InputError):
+    """A state, or a tensor that has to be normalised, is zero."""
+
+    def __init__(self, message: str = "the state is zero, so it cannot be normalised. Check the start.") -> None:
+        super().__init__(message)
+
+
 class NumericalError(TnsimError, ArithmeticError):
     """A non-finite number or a failed solver."""
 

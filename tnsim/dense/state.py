@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from tnsim.engine import Device, Tensor, chain, largest, normalise, resources, stop_if_asked, tensor, to_host
-from tnsim.errors import InputError, TooLargeError
+from tnsim.errors import InputError, TooLargeError, ZeroStateError
 from tnsim.inputs.values import show_bytes
 from tnsim.model.lattices import Lattice
 from tnsim.model.readings import Questions, Reading, String
@@ -57,7 +57,7 @@ def dense_from_tensor(lattice: Lattice, site: Site, vector: Tensor, log_scale: f
     vector, peak = normalise(vector, largest)
     vector, length = normalise(vector)
     if length.item() < 0.5:
-        raise InputError("the state is zero, so it cannot be normalised. Check the start.")
+        raise ZeroStateError
     return Dense(lattice, site, vector, log_scale + float(np.log(peak.item()) + np.log(length.item())))
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from tnsim.engine.device import Array, Device
 from tnsim.engine.tensors import STACK, TINY, Leg, Legs, Tensor, finite, fuse, split
-from tnsim.errors import NumericalError
+from tnsim.errors import NumericalError, ZeroStateError
 
 # Singular values below these, relative to the largest, are zero to the working accuracy.
 PRECISE_CUTOFF = 1e-12
@@ -127,7 +127,7 @@ def truncated_svd(t: Tensor, columns: Legs, new: Leg, max_rank: int, precise: bo
     kept[..., max_rank:] = False
     rank = kept.sum(axis=-1)
     if not rank.all():
-        raise NumericalError("a tensor has become zero. Check the start, and try a smaller time step.")
+        raise ZeroStateError
     size = int(rank.max())
     squares = np.square(s / s[..., :1])
     kept_weight, lost_weight = (squares * kept).sum(axis=-1), (squares * ~kept).sum(axis=-1)

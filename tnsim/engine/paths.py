@@ -26,7 +26,6 @@ POLISH_WORK = 1e8  # reordering the branches at one step
 
 MAX_WORK = 1e17  # multiplications; weeks on a CPU and hours on a GPU
 HOPELESS = 1e6 * MAX_WORK  # no search gains this much
-MAX_SLICES = 2**24
 
 
 @dataclass(frozen=True)
@@ -152,14 +151,14 @@ def find_tree(network: Network, hints: tuple[Order, ...] = (), uses: float = 1) 
 
 
 def find_slices(
-    tree: Tree, bytes_needed: Callable[[Tree], float], budget: int, reorder: bool = True
+    tree: Tree, bytes_needed: Callable[[Tree], float], budget: int, reorder: bool = True, max_work: float = MAX_WORK
 ) -> tuple[Tree, Order]:
     """Legs to fix, one value at a time, so that the work fits the budget, and the tree for what is left of it."""
     sliced: Order = ()
     slices = 1
     while True:
         needed, work = bytes_needed(tree), slices * tree.work()
-        if work > MAX_WORK or slices > MAX_SLICES:
+        if work > max_work:
             raise TooLargeError(
                 f"within {show_bytes(budget)} of memory it takes over {min(work, 1e300):.0e} multiplications"
             )

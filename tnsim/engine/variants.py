@@ -82,9 +82,10 @@ def plan_variants(
     nodes: Sequence[Node],
     replacements: Mapping[Change, Node],
     variants: Sequence[Variant],
-    hints: tuple[Order, ...] = (),
+    hints: tuple[Order, ...],
+    max_work: float,
 ) -> VariantPlan:
-    """Find the tree and the slices. Raises `TooLargeError` if the memory budget allows none."""
+    """Find the tree and the slices. Raises `TooLargeError` if the memory budget makes it far more than `max_work`."""
     network, names = _network(nodes)
     growth = {
         change: math.prod(_outer_legs(node).values()) // math.prod(_outer_legs(nodes[change[0]]).values())
@@ -106,8 +107,9 @@ def plan_variants(
         ]
         return width * (max(steps, default=0) + 2 * sum(held) * bool(variants))
 
-    tree = find_tree(network, hints, uses=20 if variants else 1)
-    tree, sliced = find_slices(tree, bytes_needed, resources().memory)
+    uses = 10 if variants else 1  # about how many contractions all the variants cost
+    tree = find_tree(network, hints, uses)
+    tree, sliced = find_slices(tree, bytes_needed, resources().memory, max_work=max_work / uses)
     carried, closed = _schedule(tree, variants)
     passes = [1 + bool(variants) * (2 + own + 2 * len(ends)) for own, ends in zip(copies(carried), closed)][count:]
     work = tree.entries(sliced) * sum(own * times for own, times in zip(tree.step_work, passes))

@@ -71,7 +71,7 @@ def _exact(state: Peps, kets: Kets, survey: Survey, limit: float) -> _Exact:
     reason = ""
     if not options or options[0].work > 1e7 * lattice.sites:
         try:
-            network = plan_exact(kets, questions)
+            network = plan_exact(kets, questions, limit)
             options.append(_Exact(network.plan.work, network.read))
         except TooLargeError as error:
             reason = str(error)

@@ -33,7 +33,7 @@ from tnsim.engine import (
     total,
 )
 from tnsim.engine.tensors import TINY
-from tnsim.peps.exact import zero_state
+from tnsim.errors import ZeroStateError
 from tnsim.peps.packed import Packed
 
 Messages = list[dict[int, Tensor]]  # for each stack and colour; legs: STACK, the colour and, for the bra, ~colour
@@ -121,7 +121,9 @@ def propagate(kets: Packed, tolerance: float, start: Messages | None = None) -> 
             said = parallel_map(speak, speakers, kets.worth_threads)
             for colour, (hearing, where) in by_colour.items():
                 old = join([incoming[number][colour] for number in hearing])
-                new = normalise(take(join([own[colour] for own in said if colour in own]), where))[0]
+                new = take(join([own[colour] for own in said if colour in own]), where)
+                # Rounding leaves a part that is not Hermitian, and on loops that can grow.
+                new = normalise(new + new.conj().rename({colour: ~colour, ~colour: colour}))[0]
                 changes.append(norm(new - old))
                 if sweep > DAMP_AFTER:
                     new = normalise(new + old * 0.5)[0]
@@ -152,7 +154,7 @@ def balanced(beliefs: Beliefs) -> Beliefs:
         for t, own in zip(kets.stacks, incoming)
     ]
     if join(sizes).numpy().min() < 1e-100:
-        raise zero_state()
+        raise ZeroStateError
     stacks = tuple(t / size for t, size in zip(kets.stacks, sizes))
     log_scale = kets.log_scale + total(log(join(sizes)), keep=()).item()
     return replace(beliefs, kets=replace(kets, stacks=stacks, log_scale=log_scale), incoming=incoming)

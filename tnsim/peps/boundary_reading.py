@@ -8,9 +8,9 @@ from functools import cached_property
 import numpy as np
 
 from tnsim.engine import parallel_map
+from tnsim.errors import ZeroStateError
 from tnsim.model.readings import Questions, String
 from tnsim.peps.boundary import Boundary, pass_row
-from tnsim.peps.exact import zero_state
 from tnsim.peps.kets import Kets
 from tnsim.peps.rows import DOWN, UP, Rows, find_rows
 from tnsim.peps.state import PHYS
@@ -151,7 +151,7 @@ class BoundaryContraction:
             strings.update(zip(task.strings, answers[1]))
             log_norms.append(self.kets.log_scale + answers[2] / 2)
         if not np.isfinite(log_norms).all():
-            raise zero_state()
+            raise ZeroStateError
         ordered = ([table[number] for number in range(len(table))] for table in (densities, strings))
         return Rung(
             chi,

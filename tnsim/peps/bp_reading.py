@@ -193,12 +193,14 @@ def bp_reading(state: Peps, questions: Questions) -> Reading:
     ratios = np.real(_contract_patches(beliefs, graph, [Patch(sorted(graph.sites(loop))[:1], loop) for loop in loops]))
     gains = np.log(np.maximum(ratios, 1e-3)) / 2
     log_norm = beliefs.kets.log_scale + float(gains.sum())
-    # What is missing, relative to the correction: loops further off, as far as a disturbance carries, and pairs of loops.
+    # Missing, relative to the correction: loops further off, as far as a disturbance carries, and pairs of loops.
     decay = min(found.decay, 0.95)
     missing = FAR_LOOPS * decay / (1 - decay) + LOOP_PAIRS * float(np.abs(gains).max(initial=0)) ** 0.5
     scatter = missing * np.maximum(np.linalg.norm(rows[1:], axis=0), questions.typical(correction))
     spread = np.full(len(plain), unsettled)
-    norm_error = missing * max(abs(gains.sum()), float(np.linalg.norm(gains))) + state.lattice.sites * unsettled**2
+    norm_error = (
+        missing * max(abs(gains.sum()), float(np.linalg.norm(gains))) / 1.5 + state.lattice.sites * unsettled**2
+    )
 
     if loops:  # a cat state has several fixed points, and no loop around one of them shows the others
         second = propagate(kets, RESIDUAL, opposed(found))

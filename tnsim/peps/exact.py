@@ -8,7 +8,7 @@ import numpy as np
 from tnsim.engine import Tensor, contract_scaled, squeeze
 from tnsim.engine.paths import Network, find_tree
 from tnsim.engine.variants import Change, Node, Variant, VariantPlan, contract_variants, plan_variants
-from tnsim.errors import InputError
+from tnsim.errors import ZeroStateError
 from tnsim.model.lattices import Lattice
 from tnsim.model.readings import Questions, Reading
 from tnsim.model.starts import unit_vectors
@@ -16,10 +16,6 @@ from tnsim.peps.kets import Kets, Pair, density_legs
 from tnsim.peps.state import PHYS, Peps
 
 CANCELLED = -32.0  # the log of the smallest squared norm that a site, or a sum of slices, can tell from rounding noise
-
-
-def zero_state() -> InputError:
-    return InputError("the state is zero, so it cannot be normalised. Check the tensors of the start.")
 
 
 def _sweeps(lattice: Lattice) -> tuple[tuple[int, ...], ...]:
@@ -40,13 +36,13 @@ class ExactContraction:
     def read(self) -> Reading:
         log_scale, value, answers = contract_variants(self.plan, self.nodes, self.replacements, self.variants)
         if not value.real > math.exp(CANCELLED):
-            raise zero_state()
+            raise ZeroStateError
         count = len(self.questions.places)
         values = self.questions.values(answers[:count], [complex(answer) / value for answer in answers[count:]])
         return Reading("exact", self.kets.log_scale + (log_scale + math.log(value.real)) / 2, values)
 
 
-def plan_exact(kets: Kets, questions: Questions) -> ExactContraction:
+def plan_exact(kets: Kets, questions: Questions, max_work: float) -> ExactContraction:
     """Raises `TooLargeError` if the contraction cannot be done."""
 
     def node(pair: Pair) -> Node:
@@ -64,7 +60,7 @@ def plan_exact(kets: Kets, questions: Questions) -> ExactContraction:
         replacements |= {(site, names[site]): node(pair) for site, pair in kets.acted_on(string).items()}
         variants.append(Variant(frozenset(names.items())))
     nodes = list(map(node, kets.pairs))
-    plan = plan_variants(nodes, replacements, variants, _sweeps(kets.lattice))
+    plan = plan_variants(nodes, replacements, variants, _sweeps(kets.lattice), max_work)
     return ExactContraction(kets, questions, nodes, replacements, variants, plan)
 
 

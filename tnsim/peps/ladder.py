@@ -15,7 +15,8 @@ from tnsim.model.readings import Questions, Reading
 from tnsim.peps.boundary_reading import Boundaries, BoundaryContraction, Rung
 
 SMALLEST_TRUSTED = 4  # below this chi, differences say nothing
-MARGINS = {1: (3.5,), 2: (2.5, 0.7)}  # on the differences to the last chi and the one before, by how many there are
+# By the number of earlier chis: the margins on the differences to them, and the least share of the last difference.
+MARGINS, LEAST_SHARE = {1: (4.0,), 2: (2.5, 0.8)}, {1: 0.35, 2: 0.06}
 SLOWEST = 0.9  # the largest r
 SCATTER = 0.5  # no single value counts as better than this share of the typical error
 
@@ -40,16 +41,19 @@ def estimate(rungs: Sequence[Rung], questions: Questions) -> Reading:
     """The last rung's reading."""
     last, earlier = rungs[-1], rungs[-2:-4:-1]
     shifts, scatter, spread = [], 0.0 * questions.bounds, SINGLE_VALUE[last.single] * questions.bounds
-    norm_error = float(np.ptp(last.log_norms))
+    norm_error = float(np.std(last.log_norms))
     if not last.exact and (not earlier or last.chi < SMALLEST_TRUSTED):
         norm_error, spread = math.inf, spread + 1e100
     elif not last.exact:
         ratios = [min(SLOWEST, math.sqrt((last.tail + 1e-30) / (rung.tail + 1e-30))) for rung in earlier]
         shares = [margin * ratio / (1 - ratio) for margin, ratio in zip(MARGINS[len(earlier)], ratios)]
+        shares[0] = max(shares[0], LEAST_SHARE[len(earlier)])
         shifts = [share * (last.values - rung.values) for share, rung in zip(shares, earlier)]
         scatter = SCATTER * questions.typical(shifts[0])
-        gaps = [share * np.abs(last.log_norms - rung.log_norms).max() for share, rung in zip(shares, earlier)]
-        norm_error = max(norm_error, *gaps, 3 * ratios[0] * last.tail)  # a lone number can agree by chance
+        gaps = [share * np.abs(last.log_norms - rung.log_norms).mean() for share, rung in zip(shares, earlier)]
+        norm_error = max(
+            norm_error, *gaps, (1 if last.values.size else 4) * ratios[0] * last.tail
+        )  # a lone number can agree by chance
     norm_error += SINGLE_LOG_NORM * questions.lattice.sites * bool(last.single)
     return Reading(
         "boundary", float(last.log_norms[0]), last.values, norm_error, tuple(shifts), scatter, spread, last.chi

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import h5py
@@ -56,15 +57,19 @@ def _match_rows(rows: np.ndarray, lattice: Lattice) -> list[int]:
     return bonds
 
 
-def _stored_setting(reader: Reader, rows: np.ndarray, members: h5py.Group) -> tuple[Lattice, str]:
-    """The lattice and the site that the file names or, failing that, the plain graph of its bonds."""
+def _stored_setting(
+    reader: Reader, rows: np.ndarray, members: h5py.Group, lattice: Lattice | None, site: str | None
+) -> tuple[Lattice, str]:
+    """What the caller has left open: as the file names it or, failing that, from the plain graph of its bonds."""
     if "lattice" in reader.file:
         stored = json.loads(reader.array(reader.file, "lattice").tobytes())
-        return build_lattice(LatticeSpec.parse(stored["lattice"] | {"file": None})), site_name(stored["site"])
+        spec = LatticeSpec.parse(stored["lattice"] | {"file": None})
+        return lattice or build_lattice(spec), site or site_name(stored["site"])
     tensors = reader.group(members, "tensors")
-    spec = LatticeSpec.parse({"kind": "graph", "bonds": rows[:, :2].tolist(), "sites": len(tensors)})
-    graph = build_lattice(spec)
-    return Lattice(spec, graph.sites, rows, graph.labels), site_name(f"spin-{len(reader.array(tensors, '0')) - 1}/2")
+    if lattice is None:
+        spec = LatticeSpec.parse({"kind": "graph", "bonds": rows[:, :2].tolist(), "sites": len(tensors)})
+        lattice = replace(build_lattice(spec), bonds=rows)
+    return lattice, site or site_name(f"spin-{len(reader.array(tensors, '0')) - 1}/2")
 
 
 def read_state(reader: Reader, lattice: Lattice | None = None, site: str | None = None) -> State:
@@ -83,8 +88,7 @@ def read_state(reader: Reader, lattice: Lattice | None = None, site: str | None 
         raise InputError("/state/bonds must be rows of four integers (a, b, dx, dy), and log_scale must be finite")
     rows = rows.astype(int)
     if lattice is None or site is None:
-        stored = _stored_setting(reader, rows, group)
-        lattice, site = lattice or stored[0], site or stored[1]
+        lattice, site = _stored_setting(reader, rows, group, lattice, site)
     bonds = _match_rows(rows, lattice)
     if kind == "dense":
         return dense_from_array(lattice, find_site(site), reader.array(group, "amplitudes"), log_scale)

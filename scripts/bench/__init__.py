@@ -1,0 +1,1 @@
+"""The two sides of scripts/benchmark.py, and its rows."""

@@ -1,0 +1,115 @@
+"""tnsim's side of the benchmark."""
+
+import math
+import tempfile
+from unittest import mock
+
+import numpy as np
+
+import tnsim
+from bench.side import DT, STEPS, best, least_chi, once, peak, serve
+from tnsim.engine import contraction
+from tnsim.peps.beliefs import balanced, propagate
+from tnsim.peps.packed import absorbed, pack, pack_kets
+from tnsim.peps.stepper import PepsStepper, spectra
+
+
+def _costs(work):
+    """Peak memory, and the floating-point operations of the engine's products."""
+    counts, multiply = [], contraction.multiply
+
+    def counted(xp, product, a, b):
+        counts.append(2 * math.prod(product.shape) * product.shapes[0][-1])
+        return multiply(xp, product, a, b)
+
+    with mock.patch.object(contraction, "multiply", counted):
+        work()
+    return {"flops": sum(counts), "peak": peak(work)}
+
+
+def _setting(request, inputs):
+    lattice = tnsim.lattice(request.kind, request.size)
+    return tnsim.peps_state(lattice, inputs.tensors, inputs.weights), tnsim.hamiltonian(lattice, "heisenberg")
+
+
+def simple_update(request, inputs):
+    state, hamiltonian = _setting(request, inputs)
+    stepper, start = PepsStepper(hamiltonian, order=1), absorbed(pack(state), lambda weights: weights)
+
+    def sweeps():
+        packed = start
+        for _ in range(3):
+            packed, _ = stepper.step(packed, -DT, request.bond_dim)
+        return spectra(packed, request.bond_dim)
+
+    result, costs = best(sweeps), _costs(sweeps)
+    return result | costs | {"seconds": result["seconds"] / 3, "flops": costs["flops"] / 3}
+
+
+def boundary(request, inputs):
+    state, hamiltonian = _setting(request, inputs)
+
+    def energy(chi):
+        return tnsim.measure(state, hamiltonian, contraction="boundary", chi=chi)["energy_per_site"].value
+
+    chi = getattr(request, "chi", None) or least_chi(energy, request)
+    return (
+        best(lambda: energy(chi)) | _costs(lambda: energy(chi)) | {"note": f"tnsim chi {chi}", "chosen": {"chi": chi}}
+    )
+
+
+def exact_energy(request, inputs):
+    state, hamiltonian = _setting(request, inputs)
+
+    def energy():
+        return tnsim.measure(state, hamiltonian, contraction="exact")["energy"].value
+
+    return once(energy) | _costs(energy)
+
+
+def exact_norm(request, inputs):
+    state, _ = _setting(request, inputs)
+
+    def log_norm():
+        return tnsim.measure(state, contraction="exact")["log_norm"].value
+
+    return best(log_norm) | _costs(log_norm)
+
+
+def growth(request, inputs):
+    config = {
+        "lattice": {"kind": request.kind, "size": request.size},
+        "model": {"kind": "heisenberg"},
+        "state": {"start": "neel"},
+        "stages": {"method": "imaginary_time", "time": STEPS * DT, "dt": DT, "order": 1, "bond_dim": request.bond_dim},
+        "measure": {"every": 1, "history": "log_norm"},
+        "run": {"device": request.device, "threads": request.threads},
+    }
+
+    def run():
+        with tempfile.TemporaryDirectory() as folder:
+            tnsim.run(config, folder, quiet=True)
+            return np.genfromtxt(f"{folder}/history.csv", delimiter=",", names=True)["log_norm"][1:]
+
+    return once(run) | _costs(run)
+
+
+def beliefs(request, inputs):
+    state, _ = _setting(request, inputs)
+
+    def log_norm():
+        return balanced(propagate(pack_kets(state, by_sublattice=True), 1e-8)).kets.log_scale
+
+    return best(log_norm) | _costs(log_norm)
+
+
+def _using(job):
+    def run(request, inputs):
+        with tnsim.using(device=request.device, threads=request.threads):
+            return job(request, inputs)
+
+    return run
+
+
+if __name__ == "__main__":
+    serve({job.__name__: _using(job) for job in (simple_update, boundary, exact_energy, exact_norm, growth, beliefs)})

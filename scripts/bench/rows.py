@@ -1,0 +1,102 @@
+"""What is timed. Each row writes its inputs to a folder that both sides read."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+import tnsim
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    job: str  # a function of both sides
+    target: float  # the least ratio of the peer's time to ours
+    agree: float  # the most that the two answers may differ
+    prepare: Callable[[Path], dict]  # writes the inputs, and returns more settings
+    settings: dict = field(default_factory=dict)
+    peer: str = "with_quimb"
+
+
+@functools.cache
+def heisenberg_state(kind: str, size: tuple[int, int], bond_dim: int):
+    """A typical state: the Heisenberg model after some imaginary time, with a little disorder to split multiplets."""
+    hamiltonian = tnsim.hamiltonian(tnsim.lattice(kind, size), "heisenberg", J={"uniform": [0.95, 1.05]}, hx=0.02)
+    with warnings.catch_warnings(action="ignore"):
+        return tnsim.evolve(
+            tnsim.start_state(hamiltonian, "neel"), hamiltonian, time=4, dt=0.1, bond_dim=bond_dim
+        ).state
+
+
+@functools.cache
+def reference_energy(kind: str, size: tuple[int, int], bond_dim: int) -> float:
+    state = heisenberg_state(kind, size, bond_dim)
+    return tnsim.measure(state, tnsim.hamiltonian(state.lattice, "heisenberg"), tolerance=3e-8)["energy_per_site"].value
+
+
+def write_inputs(folder: Path, kind: str, size: tuple[int, int], bond_dim: int, reference: bool = False) -> dict:
+    state = heisenberg_state(kind, size, bond_dim)
+    lattice, (tensors, weights) = state.lattice, state.arrays()
+    arrays = {f"tensor{n}": array for n, array in enumerate(tensors)} | {
+        f"weights{n}": w for n, w in enumerate(weights)
+    }
+    geometry = {
+        "pairs": lattice.pairs,
+        "colours": lattice.colours,
+        "cells": lattice.coordinates,
+        "signs": lattice.sublattice,
+    }
+    np.savez(folder / "state.npz", **arrays, **geometry)
+    settings = {"kind": kind, "size": size, "bond_dim": bond_dim}
+    return settings | ({"reference": reference_energy(kind, size, bond_dim)} if reference else {})
+
+
+def all_rows(other: bool, device: str) -> list[Row]:
+    rows = []
+
+    def add(name, job, target, agree, kind, size, bond_dim, **settings):
+        prepare = functools.partial(write_inputs, kind=kind, size=size, bond_dim=bond_dim, reference=job == "boundary")
+        rows.append(Row(f"{name}, {kind} {size[0]}x{size[1]}, D = {bond_dim}", job, target, agree, prepare, settings))
+
+    square, hexagonal = ("square", (9, 13) if other else (10, 10)), ("hexagonal", (7, 10) if other else (8, 8))
+    if device == "gpu":
+        for bond_dim in (4, 6, 8):
+            add("simple update sweep", "simple_update", 20, 1e-6, "square", (32, 32), bond_dim)
+        for bond_dim in (6, 8):
+            add("boundary energy to 1e-6", "boundary", 3, 2e-6, *square, bond_dim, accuracy=1e-6)
+        add("exact norm, repeated", "exact_norm", 1, 1e-9, "hexagonal", (6, 6), 4)
+        return rows
+
+    for lattice, sizes in (
+        (square, (3, 5, 7, 9) if other else (2, 4, 6, 8)),
+        (hexagonal, (3, 5, 6, 12) if other else (2, 4, 8, 16)),
+    ):
+        for bond_dim in sizes:
+            target = 20 if bond_dim <= 3 else 8 if bond_dim <= 5 else 4 if bond_dim <= 9 else 2
+            add("simple update sweep", "simple_update", target, 1e-6, *lattice, bond_dim)
+    for lattice, bond_dim, accuracy in (
+        [(square, 3, 1e-6), (("square", (7, 8)), 5, 3e-6), (hexagonal, 5, 1e-6)]
+        if other
+        else [(square, 4, 3e-6), (square, 4, 1e-7), (hexagonal, 4, 1e-7)]
+    ):
+        add(f"boundary energy to {accuracy:.0e}", "boundary", 4, 2 * accuracy, *lattice, bond_dim, accuracy=accuracy)
+    for size, bond_dim in [((4, 6), 3), ((3, 6), 4)] if other else [((5, 5), 2), ((4, 4), 4)]:
+        add("exact energy with its path search", "exact_energy", 3, 1e-9, "hexagonal", size, bond_dim)
+        add("exact norm, repeated", "exact_norm", 2, 1e-9, "hexagonal", size, bond_dim)
+    add(
+        "20 steps from bond size 1 with the norm at each, set-up included",
+        "growth",
+        5,
+        1e-3,
+        "hexagonal",
+        (5, 7) if other else (6, 6),
+        3 if other else 4,
+    )
+    for lattice in (square, hexagonal):
+        add("belief propagation to 1e-8", "beliefs", 5, 1e-6, *lattice, 4)
+        add("belief propagation to 1e-8", "beliefs", 2, 1e-6, *lattice, 8)
+    return rows

@@ -1,0 +1,177 @@
+"""quimb's side of the benchmark. Where it has several ways, each is tried and the fastest counts."""
+
+import functools
+import math
+
+import cotengra
+import numpy as np
+import quimb.tensor as qtn
+import scipy.linalg
+from quimb.tensor.belief_propagation import D2BP
+
+from bench.side import CHIS, DT, STEPS, best, least_chi, once, peak, serve
+
+SPINS = np.array([[[0, 1], [1, 0]], [[0, -1j], [1j, 0]], [[1, 0], [0, -1]]]) / 2
+EXCHANGE = sum(np.kron(spin, spin) for spin in SPINS).real
+
+
+def _mover(request, dtype=float):
+    if request.device == "cpu":
+        return lambda array: np.asarray(array, dtype=dtype)
+    import cupy
+
+    return lambda array: cupy.asarray(array, dtype=dtype)
+
+
+def _network(inputs, move, power):
+    """The state, with this power of each bond's weights in both of its tensors."""
+    network = qtn.TensorNetwork()
+    for site, (array, bonds) in enumerate(zip(inputs.tensors, inputs.incident)):
+        t = qtn.Tensor(array, [f"k{site}", *[f"b{bond}" for bond in bonds]], [f"I{site}"])
+        for bond in bonds:
+            t.multiply_index_diagonal_(f"b{bond}", inputs.weights[bond] ** power)
+        network |= t
+    network.apply_to_arrays(move)
+    return network.view_as_(
+        qtn.TensorNetworkGenVector, sites=range(len(inputs.tensors)), site_ind_id="k{}", site_tag_id="I{}"
+    )
+
+
+def _as_square(network, inputs, size):
+    """quimb's boundary methods want a square grid, so the two sites of a hexagonal cell become one."""
+    grid = qtn.TensorNetwork()
+    for x, y in np.ndindex(*size):
+        sites = np.flatnonzero((inputs.cells[:, :2] == (x, y)).all(axis=1))
+        t = qtn.tensor_contract(*[network[f"I{site}"] for site in sites]).fuse(
+            {f"k{x},{y}": [f"k{site}" for site in sites]}
+        )
+        grid |= qtn.Tensor(t.data, t.inds, [f"I{x},{y}", f"X{x}", f"Y{y}"])
+    ids = {"site_ind_id": "k{},{}", "site_tag_id": "I{},{}", "x_tag_id": "X{}", "y_tag_id": "Y{}"}
+    return grid.view_as_(qtn.PEPS, Lx=size[0], Ly=size[1], **ids)
+
+
+def _grid_terms(inputs):
+    """The Heisenberg bonds as terms on the grid. One inside a cell joins a term between cells, and so costs nothing."""
+    per_cell = inputs.cells[:, 2].max() + 1
+    cell = [tuple(own[:2].tolist()) for own in inputs.cells]
+    terms = {tuple(sorted((cell[a], cell[b]))): 0 for a, b in inputs.pairs if cell[a] != cell[b]}
+    for pair in inputs.pairs:
+        where = next(key for key in terms if {cell[site] for site in pair} <= set(key))
+        slots = [where.index(cell[site]) * per_cell + inputs.cells[site, 2] for site in pair]
+        for spin in SPINS:
+            factors = [spin if slot in slots else np.eye(2) for slot in range(2 * per_cell)]
+            terms[where] = terms[where] + functools.reduce(np.kron, factors).real
+    return terms
+
+
+def _sweep(network, gauges, inputs, gate, bond_dim, **options):
+    for bond in np.argsort(inputs.colours, kind="stable"):
+        network.gate_simple_(gate, inputs.pairs[bond], gauges, max_bond=bond_dim, **options)
+
+
+def simple_update(request, inputs):
+    move = _mover(request)
+    start, gate = _network(inputs, move, 0), move(scipy.linalg.expm(-DT * EXCHANGE))
+
+    def sweeps():
+        network, gauges = start.copy(), {f"b{bond}": move(weights) for bond, weights in enumerate(inputs.weights)}
+        for _ in range(3):
+            _sweep(network, gauges, inputs, gate, request.bond_dim, cutoff=0.0)
+        rows = [gauges[f"b{bond}"].tolist()[: request.bond_dim] for bond in range(len(inputs.pairs))]
+        return [row + [0] * (request.bond_dim - len(row)) for row in rows]
+
+    result = best(sweeps)
+    return result | {"seconds": result["seconds"] / 3, "peak": peak(sweeps)}
+
+
+def boundary(request, inputs):
+    move, sites = _mover(request), len(inputs.tensors)
+    grid = _as_square(_network(inputs, move, 0.5), inputs, request.size)
+    terms = {where: move(matrix) for where, matrix in _grid_terms(inputs).items()}
+
+    def energy(chi, method, route):
+        return (
+            float(grid.compute_local_expectation(terms, max_bond=chi, cutoff=0.0, method=method, route=route)) / sites
+        )
+
+    found = []
+    for method in ("sdcr", "src"):
+        # A method that needs a much larger chi than the best so far cannot win.
+        chis = [chi for chi in CHIS if chi >= 8 and (not found or found[0][1][0] / 1.3 <= chi <= found[0][1][0] * 1.2)]
+        chi = least_chi(lambda chi, method=method: energy(chi, method, "envs"), request, chis)
+        for way in [(chi, method, route) for route in ("envs", "boundary")] if chi else ():
+            found.append((once(lambda way=way: energy(*way))["seconds"], way))
+    way = min(found)[1]
+    return best(lambda: energy(*way)) | {
+        "peak": peak(lambda: energy(*way)),
+        "note": "quimb chi {}, {}, {}".format(*way),
+    }
+
+
+def exact_energy(request, inputs):
+    network = _network(inputs, _mover(request), 0.5)
+    terms = dict.fromkeys(map(tuple, inputs.pairs), _mover(request)(EXCHANGE))
+    qtn.PEPS.rand(2, 3, 2).compute_local_expectation_exact({((0, 0), (0, 1)): EXCHANGE})  # compiles quimb's kernels
+
+    def energy(optimize):
+        return float(network.compute_local_expectation_exact(terms, optimize=optimize))
+
+    ways = {
+        "auto": lambda: "auto",
+        "16 greedy trials": lambda: cotengra.ReusableRandomGreedyOptimizer(max_repeats=16, parallel=False),
+    }
+    results = {name: once(lambda way=way: energy(way())) for name, way in ways.items()}
+    name = min(results, key=lambda name: results[name]["seconds"])
+    return results[name] | {"peak": peak(lambda: energy(ways[name]())), "note": f"quimb {name}"}
+
+
+def exact_norm(request, inputs):
+    network = _network(inputs, _mover(request), 0.5)
+    search = cotengra.HyperOptimizer(minimize="combo", max_repeats=32, reconf_opts={}, parallel=False)
+    tree = network.make_norm().contraction_tree(optimize=search, output_inds=())
+
+    def log_norm():
+        return math.log(float(network.make_norm().contract(all, optimize=tree, output_inds=()))) / 2
+
+    return best(log_norm) | {"peak": peak(log_norm), "note": "quimb with a stored tree"}
+
+
+def growth(request, inputs):
+    move = _mover(request)
+    gate = move(scipy.linalg.expm(-DT * EXCHANGE))
+
+    def run(chi, steps=STEPS):
+        inputs.weights = [np.ones(1)] * len(inputs.pairs)
+        inputs.tensors = [
+            np.eye(2)[int(sign < 0)].reshape(2, *[1] * len(own)) for sign, own in zip(inputs.signs, inputs.incident)
+        ]
+        network, gauges, history = _network(inputs, move, 0), {}, []
+        for _ in range(steps):
+            _sweep(network, gauges, inputs, gate, request.bond_dim, cutoff=1e-12, cutoff_mode="rel", renorm=False)
+            whole = network.copy()
+            whole.gauge_simple_insert(gauges)
+            norm = _as_square(whole, inputs, request.size).compute_norm(chi, cutoff=0.0, method="sdcr")
+            history.append(math.log(float(norm)) / 2)
+        return np.array(history)
+
+    # quimb has no error estimate, so it is told the least chi that meets tnsim's tolerance, and that search is free.
+    reference = run(24)
+    chi = next(chi for chi in CHIS if np.abs(run(chi) - reference).max() <= 1e-6 * len(inputs.signs))
+    return once(lambda: run(chi)) | {"peak": peak(lambda: run(chi)), "note": f"quimb chi {chi}, told in advance"}
+
+
+def beliefs(request, inputs):
+    network = _network(inputs, _mover(request), 0.5)
+
+    def log_norm(**options):
+        propagation = D2BP(network, **options)
+        propagation.run(tol=1e-8, tol_rolling_diff=0.0)
+        mantissa, exponent = propagation.contract(strip_exponent=True)
+        return (math.log(abs(float(mantissa))) + float(exponent) * math.log(10)) / 2
+
+    results = [best(lambda diis=diis: log_norm(diis=diis)) for diis in (False, True)]
+    return min(results, key=lambda result: result["seconds"]) | {"peak": peak(log_norm)}
+
+
+if __name__ == "__main__":
+    serve({job.__name__: job for job in (simple_update, boundary, exact_energy, exact_norm, growth, beliefs)})

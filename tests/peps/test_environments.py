@@ -1,0 +1,169 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import tnsim
+from tnsim import hamiltonian, lattice, measure, start_state
+from tnsim.methods import environments
+from truth import LOPSIDED, expectation, lopsided_matrix, operator, random_state, vector_of
+
+
+def assert_exact(state, tolerance=1e-9, **keys):
+    """The energy, the norm, and operators near, far, repeated and not Hermitian, against the full vector."""
+    graph, last = state.lattice, state.lattice.sites - 1
+    asked = {
+        "Sy": [[site] for site in range(graph.sites)],
+        "Sx Sy": graph.pairs + [pair[::-1] for pair in graph.pairs[:2]] + [[0, last], [last // 2, 0], [last, last]],
+        "Sp Sz Sy": [[last, 0, last // 2], [1, 2, 3]],
+    }
+    found = measure(
+        state,
+        hamiltonian(graph, **LOPSIDED),
+        [{"op": op, "at": at} for op, at in asked.items()],
+        tolerance=1e-11,
+        **keys,
+    )
+    vector = vector_of(state)
+    assert found["log_norm"].value == pytest.approx(np.log(np.linalg.norm(vector)), abs=tolerance)
+    assert found["energy"].value == pytest.approx(expectation(vector, lopsided_matrix(graph)).real, abs=tolerance)
+    for op, places in asked.items():
+        values = found[op].value + (0 if found[op].imag is None else 1j * found[op].imag)
+        np.testing.assert_allclose(
+            values, [expectation(vector, operator(graph.sites, op, p)) for p in places], atol=tolerance
+        )
+    assert all(result.contraction_converged for result in found.values())
+    return found
+
+
+ROWS = [
+    {"kind": "square", "size": [4, 3]},
+    {"kind": "hexagonal", "size": [3, 2]},
+    {"kind": "hexagonal", "size": [2, 3], "trim": True},
+    {"kind": "triangular", "size": [3, 3]},
+    {"kind": "kagome", "size": [2, 2]},
+    {"kind": "heavy_hex", "size": [2, 1]},
+    {"kind": "square", "size": [3, 3], "boundary": "cylinder"},
+    {"kind": "chain", "size": 6},
+]
+TORUS = {"kind": "square", "size": [3, 2], "boundary": "periodic"}
+PIECES = {"kind": "graph", "bonds": [[0, 1], [1, 2], [2, 0], [4, 5]], "sites": 7}
+
+
+@pytest.fixture
+def no_state_vector(monkeypatch):
+    monkeypatch.setattr(environments, "vector_bytes", lambda *_: np.inf)
+
+
+@pytest.mark.parametrize("shape", [*ROWS, TORUS, PIECES], ids=str)
+def test_the_exact_network(shape, no_state_vector):
+    assert_exact(random_state(lattice(**shape), [2, 1, 3, 2]), contraction="exact")
+
+
+@pytest.mark.parametrize("shape", [ROWS[0], TORUS, PIECES], ids=str)
+@pytest.mark.parametrize("dims", [[1], [3, 2]])
+def test_auto_is_exact_on_small_states(shape, dims):
+    assert assert_exact(random_state(lattice(**shape), dims)).contraction == "exact"
+
+
+def test_slices(no_state_vector):
+    with tnsim.using(memory="40 KiB"):
+        assert_exact(random_state(lattice("square", [3, 3]), [2]), contraction="exact")
+
+
+@pytest.mark.parametrize("shape", ROWS, ids=str)
+def test_a_large_enough_boundary_is_exact(shape):
+    assert assert_exact(random_state(lattice(**shape), [2, 1, 3, 2]), contraction="boundary").contraction == "boundary"
+
+
+def test_belief_propagation_is_exact_on_a_forest_and_on_one_loop():
+    forest = lattice("graph", bonds=[[0, 1], [2, 1], [1, 3], [4, 3], [3, 5], [7, 8]], sites=9)
+    assert_exact(random_state(forest, [3, 2, 1, 4]), contraction="bp")
+    ring = random_state(lattice("chain", 5, boundary="periodic"), [3], offset=0.5)
+    found, vector = measure(ring, hamiltonian(ring.lattice, **LOPSIDED), contraction="bp"), vector_of(ring)
+    assert found["energy"].value == pytest.approx(expectation(vector, lopsided_matrix(ring.lattice)).real, abs=1e-9)
+    assert found["log_norm"].value == pytest.approx(np.log(np.linalg.norm(vector)), abs=1e-9)
+
+
+def test_a_lopsided_gauge_does_not_mislead_the_boundary():
+    square, random = lattice("square", [5, 5]), np.random.default_rng(1)
+    fair = random_state(square, [2], offset=1.5, is_complex=False)
+    tensors, weights = fair.arrays()
+    for bond, pair in enumerate(square.pairs):
+        gauge = np.linalg.qr(random.normal(size=(2, 2)))[0] * [1, 300]
+        for site, matrix in zip(pair, (weights[bond][:, None] * gauge, np.linalg.inv(gauge).T)):
+            axis = 1 + square.incident[site].index(bond)
+            tensors[site] = np.moveaxis(np.moveaxis(tensors[site], axis, -1) @ matrix, -1, axis)
+    model = hamiltonian(square, "heisenberg")
+    found = measure(tnsim.peps_state(square, tensors), model, chi=8)["energy"]
+    assert abs(found.value - measure(fair, model, contraction="exact")["energy"].value) < found.contraction_error < 1e-3
+
+
+@pytest.mark.parametrize("contraction", ["exact", "boundary", "bp"])
+def test_a_cat_state_keeps_both_branches_or_says_so(contraction):
+    square = lattice("square", [4, 4])
+    tensors = [np.zeros([2] * (1 + len(bonds))) for bonds in square.incident]
+    for array in tensors:
+        array.flat[0], array.flat[-1] = 1, 0.97
+    found = measure(tnsim.peps_state(square, tensors), None, "Z", contraction=contraction)["Z"]
+    assert np.abs(found.value - (1 - 0.97**32) / (1 + 0.97**32)).max() <= found.contraction_error + 1e-12
+    assert found.contraction_converged == (contraction != "bp")
+
+
+def test_a_product_state_past_float64():
+    honeycomb = lattice("hexagonal", [20, 20])
+    found = measure(start_state(honeycomb, [[3, 4]]), hamiltonian(honeycomb, "ising"), contraction="exact")
+    assert found["log_norm"].value == pytest.approx(800 * np.log(5))
+    assert found["energy"].value == pytest.approx(-1160 * 0.28**2)
+
+
+@pytest.mark.parametrize("contraction", ["exact", "boundary", "bp"])
+def test_a_zero_state_is_refused(contraction):
+    tensors = [np.array([[1, 0], [1, 0]]), np.array([[0, 1], [0, 1]])]
+    with pytest.raises(tnsim.InputError, match="zero"):
+        measure(tnsim.peps_state(lattice("chain", 2), tensors), contraction=contraction)
+
+
+def test_reductions():
+    found = measure(
+        start_state(lattice("chain", 4), ["up", "down", "down", "down"]),
+        observables=[{"op": "Z", "name": name, "reduce": name} for name in ("mean", "staggered", "abs_mean")],
+    )
+    assert [found[name].value for name in ("mean", "staggered", "abs_mean")] == pytest.approx([-0.5, 0.5, 1])
+
+
+def test_auto_falls_back_on_belief_propagation_only_on_a_large_torus_and_says_so():
+    small, large = (random_state(lattice("square", [n, n], boundary="periodic"), [2], offset=2) for n in (3, 12))
+    assert (measure(small).contraction, measure(small).warnings) == ("exact", [])
+    assert measure(large).contraction == "bp"
+    assert any("belief propagation was used" in text for text in measure(large).warnings)
+    with pytest.raises(tnsim.InputError, match="open edges"):
+        measure(large, contraction="boundary")
+
+
+def test_too_large_for_exact_names_the_way_out():
+    with pytest.raises(tnsim.TooLargeError, match="boundary"):
+        measure(start_state(lattice("square", [20, 20]), "random", bond_dim=4), contraction="exact")
+
+
+def test_chi_stops_at_the_memory_budget_and_stays_inside_it():
+    state = random_state(lattice("square", [8, 8]), [3], is_complex=False)
+    model = hamiltonian(state.lattice, "heisenberg")
+    with tnsim.using(memory="6 MiB", threads=1):
+        measure(state, model, contraction="boundary")  # plans are not arrays
+        tracemalloc.start()
+        found = measure(state, model, contraction="boundary")
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert not found["energy"].contraction_converged and "run.memory" in found.warnings[-1]
+    assert peak < 6 * 2**20
+
+
+def test_measuring_changes_nothing_and_threads_change_nothing():
+    state = random_state(lattice("square", [5, 5]), [3], offset=1)
+    model, before, results = hamiltonian(state.lattice, **LOPSIDED), state.arrays(), []
+    for threads in (1, 2):
+        with tnsim.using(threads=threads):
+            results.append(measure(state, model, chi=16)["energy"])
+    assert results[0] == results[1]
+    assert all(np.array_equal(a, b) for old, new in zip(before, state.arrays()) for a, b in zip(old, new))

@@ -1,0 +1,79 @@
+"""Error bars against exact contraction, on states that the margins were not chosen on."""
+
+import functools
+import warnings
+
+import numpy as np
+import pytest
+
+import tnsim
+from tnsim import evolve, hamiltonian, lattice, measure, start_state
+from truth import LOPSIDED, random_state
+
+OBSERVABLES = ["Sx", "Sz Sz", {"name": "far", "op": "Sx Sx", "at": [[3, 17]]}]
+
+
+@functools.cache
+def cases():
+    found = []
+    for kind, size, bond_dim in (("square", [6, 5], 2), ("square", [4, 5], 3), ("hexagonal", [4, 4], 3)):
+        graph = lattice(kind, size)
+        states = [
+            random_state(graph, [bond_dim], seed, offset, seed % 2) for seed, offset in enumerate((0, 0.3, 0.6, 1.5))
+        ]
+        for keys, start, method, time in (
+            (LOPSIDED, "neel", "imaginary_time", 2),
+            ({"kind": "ising", "hx": 2.2}, "up", "imaginary_time", 1),
+            ({"kind": "heisenberg", "delta": 0.3}, ["up", "plus", "down"], "real_time", 0.9),
+        ):
+            with warnings.catch_warnings(action="ignore"):
+                states.append(
+                    evolve(
+                        start_state(graph, start),
+                        hamiltonian(graph, **keys),
+                        method,
+                        time=time,
+                        dt=0.1,
+                        bond_dim=bond_dim,
+                    ).state
+                )
+        model = hamiltonian(graph, **LOPSIDED)
+        found += [(state, model, measure(state, model, OBSERVABLES, contraction="exact")) for state in states]
+    return found
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "keys", [{"chi": 6}, {"chi": 11}, {"contraction": "boundary", "max_chi": 16}, {"contraction": "bp"}], ids=str
+)
+def test_errors_cover_the_truth_without_overstating_it(keys):
+    ratios = []
+    for state, model, exact in cases():
+        for name, result in measure(state, model, OBSERVABLES, **keys).items():
+            off = np.abs(result.value - exact[name].value).max()
+            if off > 1e-11 and "per_site" not in name:
+                ratios.append(result.contraction_error / off)
+                assert not result.contraction_converged or off < 1e-6 * (
+                    state.lattice.sites if name in ("energy", "log_norm") else 1
+                )
+    print(
+        f"{keys}: {len(ratios)} values, {np.mean(np.array(ratios) >= 1):.0%} covered, median {np.median(ratios):.0f}x"
+    )
+    assert np.mean(np.array(ratios) >= 1) >= 0.95 and min(ratios) > 0.25
+    assert np.median(ratios) < 30
+
+
+@pytest.mark.parametrize("chi", [1, 2, 3])
+def test_a_tiny_chi_is_never_converged(chi):
+    state = random_state(lattice("square", [4, 4]), [3])
+    assert not any(result.contraction_converged for result in measure(state, None, "Sz", chi=chi).values())
+
+
+def test_single_precision_is_part_of_the_error():
+    state = random_state(lattice("square", [4, 4]), [3], offset=1)
+    model = hamiltonian(state.lattice, **LOPSIDED)
+    exact = measure(state, model, "Sz", contraction="exact")
+    with tnsim.using(precision="single"):
+        for name, result in measure(state, model, "Sz", chi=81).items():
+            assert 1e-11 < np.abs(result.value - exact[name].value).max() < result.contraction_error
+    assert measure(state, model, chi=81)["energy"].value == pytest.approx(exact["energy"].value, abs=1e-10)
