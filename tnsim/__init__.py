@@ -7,7 +7,7 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that `tnsim --help` does not wait for NumPy.
 _HOMES = {
-    "engine": ("Tensor", "contract", "contract_scaled", "tensor", "using"),
+    "engine": ("Tensor", "compile_network", "contract", "contract_scaled", "tensor", "using"),
     "errors": ("InputError", "NumericalError", "StoppedError", "TnsimError", "TooLargeError"),
     "methods.measurement": ("measure",),
     "methods.stages": ("evolve",),
@@ -20,7 +20,7 @@ _HOMES = {
 __all__ = sorted(name for names in _HOMES.values() for name in names)
 
 if TYPE_CHECKING:
-    from tnsim.engine import Tensor, contract, contract_scaled, tensor, using
+    from tnsim.engine import Tensor, compile_network, contract, contract_scaled, tensor, using
     from tnsim.errors import InputError, NumericalError, StoppedError, TnsimError, TooLargeError
     from tnsim.methods.measurement import measure
     from tnsim.methods.stages import evolve

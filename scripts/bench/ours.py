@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -10,6 +11,7 @@ import tnsim
 from bench.side import DT, STEPS, best, least_chi, once, peak, serve
 from tnsim.engine import contraction
 from tnsim.peps.beliefs import balanced, propagate
+from tnsim.peps.kets import kets_of
 from tnsim.peps.packed import absorbed, pack, pack_kets
 from tnsim.peps.stepper import PepsStepper, spectra
 
@@ -70,10 +72,15 @@ def exact_energy(request, inputs):
 def exact_norm(request, inputs):
     state, _ = _setting(request, inputs)
 
-    def log_norm():
-        return tnsim.measure(state, contraction="exact")["log_norm"].value
+    kets = kets_of(state)
+    network = tnsim.compile_network(*[t for pair in kets.pairs for t in pair])
 
-    return best(log_norm) | _costs(log_norm)
+    def log_norm():
+        mantissa, log_scale = network.scaled(*[t for pair in replace(kets).pairs for t in pair])  # new bras each time
+        return kets.log_scale + (log_scale + math.log(mantissa.item())) / 2
+
+    whole = best(lambda: tnsim.measure(state, contraction="exact")["log_norm"].value)["seconds"]
+    return best(log_norm) | _costs(log_norm) | {"note": f"`measure` takes {whole:.2g} s"}
 
 
 def growth(request, inputs):

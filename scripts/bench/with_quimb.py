@@ -65,8 +65,14 @@ def _grid_terms(inputs):
 
 
 def _sweep(network, gauges, inputs, gate, bond_dim, **options):
+    """One gate on each bond. Returns each one's singular values, before quimb normalises them."""
+    sizes = []
     for bond in np.argsort(inputs.colours, kind="stable"):
-        network.gate_simple_(gate, inputs.pairs[bond], gauges, max_bond=bond_dim, **options)
+        info = {}
+        network.gate_simple_(gate, inputs.pairs[bond], gauges, max_bond=bond_dim, info=info, **options)
+        (values,) = [value for key, value in info.items() if key[0] == "singular_values"]
+        sizes.append(values)
+    return sizes
 
 
 def simple_update(request, inputs):
@@ -140,18 +146,19 @@ def growth(request, inputs):
     move = _mover(request)
     gate = move(scipy.linalg.expm(-DT * EXCHANGE))
 
-    def run(chi, steps=STEPS):
+    def run(chi):
         inputs.weights = [np.ones(1)] * len(inputs.pairs)
         inputs.tensors = [
             np.eye(2)[int(sign < 0)].reshape(2, *[1] * len(own)) for sign, own in zip(inputs.signs, inputs.incident)
         ]
-        network, gauges, history = _network(inputs, move, 0), {}, []
-        for _ in range(steps):
-            _sweep(network, gauges, inputs, gate, request.bond_dim, cutoff=1e-12, cutoff_mode="rel", renorm=False)
+        network, gauges, history, log_scale = _network(inputs, move, 0), {}, [], 0.0
+        for _ in range(STEPS):
+            sizes = _sweep(network, gauges, inputs, gate, request.bond_dim, cutoff=1e-12, cutoff_mode="rel")
+            log_scale += sum(math.log(np.linalg.norm(values)) for values in sizes)
             whole = network.copy()
             whole.gauge_simple_insert(gauges)
             norm = _as_square(whole, inputs, request.size).compute_norm(chi, cutoff=0.0, method="sdcr")
-            history.append(math.log(float(norm)) / 2)
+            history.append(log_scale + math.log(float(norm)) / 2)
         return np.array(history)
 
     # quimb has no error estimate, so it is told the least chi that meets tnsim's tolerance, and that search is free.

@@ -1,6 +1,6 @@
-"""Contraction of networks, by plans that are made once for each shape and then reused.
+"""Contraction of a few tensors, by plans that are made once for each shape and then reused.
 
-A leg that two or more tensors share is summed over, unless it is the stack leg or is listed in `output`.
+A leg that two tensors share is summed over, unless it is the stack leg.
 """
 
 import functools
@@ -14,10 +14,10 @@ import numpy as np
 
 from tnsim.engine.device import Array, Device
 from tnsim.engine.layout import Order, Product, multiply, plan_product
-from tnsim.engine.limits import resources, stop_if_asked
-from tnsim.engine.paths import TRAFFIC, Network, Path, find_slices, find_tree, grow_tree, in_order
-from tnsim.engine.tensors import STACK, TINY, Leg, Legs, Tensor, finite, largest, normalise, squeeze, tensor, unsqueeze
-from tnsim.errors import InputError, NumericalError, TooLargeError
+from tnsim.engine.limits import stop_if_asked
+from tnsim.engine.paths import TRAFFIC, Network, Path, grow_tree, in_order
+from tnsim.engine.tensors import STACK, TINY, Leg, Legs, Tensor, finite
+from tnsim.errors import InputError
 
 RESCALE_EVERY = 8  # products; this many tensors of order 1 can neither overflow nor underflow
 
@@ -32,7 +32,7 @@ class Plan:
     shape: Order
 
 
-def _make_plan(network: Network, path: Path, then: Order, cheap_loops: bool) -> Plan:
+def make_plan(network: Network, path: Path, then: Order, cheap_loops: bool) -> Plan:
     sizes = network.sizes
     tree = grow_tree(network, path)
     count = len(network.inputs)
@@ -52,7 +52,7 @@ def _make_plan(network: Network, path: Path, then: Order, cheap_loops: bool) -> 
     return Plan(tuple(shapes), tuple(steps), legs, tuple([sizes[leg] for leg in legs]))
 
 
-def _execute(plan: Plan, device: Device, arrays: list[Array], factors: list[Array] | None = None) -> Array:
+def execute(plan: Plan, device: Device, arrays: list[Array], factors: list[Array] | None = None) -> Array:
     """With `factors`, intermediates are kept near 1, and what is taken out of them is appended there."""
     xp = device.xp
     arrays = [array if shape is None else xp.reshape(array, shape) for array, shape in zip(arrays, plan.input_shapes)]
@@ -69,7 +69,7 @@ def _execute(plan: Plan, device: Device, arrays: list[Array], factors: list[Arra
     return xp.reshape(arrays[-1], plan.shape)
 
 
-def _sizes(inputs: Sequence[Order], shapes: Sequence[Order], names: Sequence[Leg] | None = None) -> Order:
+def leg_sizes(inputs: Sequence[Order], shapes: Sequence[Order], names: Sequence[Leg] | None = None) -> Order:
     sizes: dict[int, int] = {}
     for legs, shape in zip(inputs, shapes):
         for leg, size in zip(legs, shape):
@@ -84,11 +84,11 @@ def _sizes(inputs: Sequence[Order], shapes: Sequence[Order], names: Sequence[Leg
 @functools.lru_cache(maxsize=2**14)
 def _chain_plan(inputs: tuple[Order, ...], shapes: tuple[Order, ...], kept: Order, then: Order, loops: bool) -> Plan:
     uses = Counter(leg for legs in inputs for leg in legs)
-    network = Network(inputs, _sizes(inputs, shapes), tuple(leg for leg in uses if uses[leg] == 1 or leg in kept))
-    return _make_plan(network, in_order(range(len(inputs))), then, loops)
+    network = Network(inputs, leg_sizes(inputs, shapes), tuple(leg for leg in uses if uses[leg] == 1 or leg in kept))
+    return make_plan(network, in_order(range(len(inputs))), then, loops)
 
 
-def _numbered(legs: Iterable[Legs]) -> tuple[dict[Leg, int], tuple[Order, ...]]:
+def numbered(legs: Iterable[Legs]) -> tuple[dict[Leg, int], tuple[Order, ...]]:
     """Legs numbered in order of appearance, so that networks of one shape share a plan whatever their names."""
     numbers: dict[Leg, int] = {}
     return numbers, tuple([tuple([numbers.setdefault(leg, len(numbers)) for leg in own]) for own in legs])
@@ -96,9 +96,9 @@ def _numbered(legs: Iterable[Legs]) -> tuple[dict[Leg, int], tuple[Order, ...]]:
 
 @functools.lru_cache(maxsize=2**14)
 def _named_plan(legs: tuple[Legs, ...], shapes: tuple[Order, ...], then: Legs, loops: bool) -> tuple[Plan, Legs]:
-    numbers, inputs = _numbered(legs)
+    numbers, inputs = numbered(legs)
     names, kept = list(numbers), (numbers[STACK],) if STACK in numbers else ()
-    _sizes(inputs, shapes, names)
+    leg_sizes(inputs, shapes, names)
     plan = _chain_plan(inputs, shapes, kept, tuple([numbers[leg] for leg in then]), loops)
     return plan, tuple([names[leg] for leg in plan.legs])
 
@@ -112,12 +112,12 @@ def chain(*tensors: Tensor, then: Legs = ()) -> Tensor:
     plan, legs = _named_plan(
         tuple([t.legs for t in tensors]), tuple([a.shape for a in arrays]), then, device.cheap_loops
     )
-    return Tensor(_execute(plan, device, arrays), legs, device)
+    return Tensor(execute(plan, device, arrays), legs, device)
 
 
 @functools.lru_cache(maxsize=2**14)
 def _best_order(inputs: tuple[Order, ...], shapes: tuple[Order, ...], kept: Order) -> Order:
-    sizes = _sizes(inputs, shapes)
+    sizes = leg_sizes(inputs, shapes)
 
     def cost(order: Order) -> int:
         held, work = set(inputs[order[0]]), 0
@@ -135,32 +135,9 @@ def merge(*tensors: Tensor) -> Tensor:
     """`chain`, in the cheapest order if there are at most five tensors."""
     if len(tensors) < 3:
         return chain(*tensors)
-    numbers, inputs = _numbered(t.legs for t in tensors)
+    numbers, inputs = numbered(t.legs for t in tensors)
     kept = (numbers[STACK],) if STACK in numbers else ()
     return chain(*[tensors[n] for n in _best_order(inputs, tuple([t.data.shape for t in tensors]), kept)])
-
-
-def _regular(tensors: Sequence[Tensor], output: Legs) -> list[Tensor]:
-    """Recast traces and sums over one tensor's leg as contractions with an identity or a vector of ones."""
-    uses = Counter(leg for t in tensors for leg in t.legs)
-    result, extra = [], []
-    for index, t in enumerate(tensors):
-        legs = list(t.legs)
-        for axis, (leg, size) in enumerate(zip(t.legs, t.data.shape)):
-            if leg in t.legs[:axis]:
-                legs[axis] = ("<copy>", index, axis)
-                extra.append(tensor(np.eye(size), (leg, legs[axis]), t.device))
-            elif uses[leg] == 1 and leg not in output:
-                extra.append(tensor(np.ones(size), (leg,), t.device))
-        result.append(t.like(t.data, tuple(legs)))
-    return result + extra
-
-
-@functools.lru_cache(maxsize=256)
-def _sliced_plan(network: Network, path: Path | None, budget: int, width: int, loops: bool) -> tuple[Plan, Order]:
-    tree = find_tree(network) if path is None else grow_tree(network, path)
-    tree, sliced = find_slices(tree, lambda own: width * own.peak(), budget, reorder=path is None)
-    return _make_plan(tree.network, tree.path, (), loops), sliced
 
 
 def each_slice(sizes: dict[Leg, int]) -> Iterator[dict[Leg, int]]:
@@ -182,63 +159,3 @@ def log_product(device: Device, factors: Sequence[Array]) -> float:
     return math.fsum(
         np.log(finite(device.to_host(device.xp.stack(list(factors))), "a contraction's result"), dtype=float)
     )
-
-
-def contract_scaled(
-    *tensors: Tensor, output: Sequence[Leg] | None = None, path: Sequence[Sequence[int]] | None = None
-) -> tuple[Tensor, float]:
-    """Contract any network to `(mantissa, log_scale)`: the result is exp(log_scale) times the mantissa.
-
-    `output` lists the result's legs; by default, those that appear once. `path` lists pairs of tensors to contract,
-    by position, where each result takes the next free number; by default one is searched for. The work is sliced to
-    fit the memory budget.
-    """
-    if not tensors or not all(isinstance(t, Tensor) and t.device is tensors[0].device for t in tensors):
-        raise InputError("contract needs one or more tensors on one device. Make each with tnsim.tensor(array, legs).")
-    device = tensors[0].device
-    uses = Counter(leg for t in tensors for leg in t.legs)
-    output = tuple(leg for leg in uses if uses[leg] == 1 or leg == STACK) if output is None else tuple(output)
-    if len(set(output)) < len(output) or not uses.keys() >= set(output):
-        raise InputError(f"output {list(output)} must name legs of the network, each once.")
-    numbers, inputs = _numbered(t.legs for t in tensors)
-    sizes = dict(zip(numbers, _sizes(inputs, [t.data.shape for t in tensors], list(numbers))))
-
-    regular = [squeeze(t) for t in _regular(tensors, output)]
-    if path is not None and len(regular) > len(tensors):
-        raise InputError("a given path cannot hold traces or sums over a single leg. Leave `path` out.")
-    leaves, factors = zip(*[normalise(t, lambda t: largest(t, keep=())) for t in regular])
-    numbers, inputs = _numbered(t.legs for t in leaves)
-    names = list(numbers)
-    open_legs = tuple(numbers[leg] for leg in output if leg in numbers)
-    network = Network(inputs, _sizes(inputs, [t.data.shape for t in leaves]), open_legs)
-    width = 16 if any(t.is_complex for t in leaves) else 8
-    given = None if path is None else tuple(tuple(pair) for pair in path)
-    try:
-        plan, sliced = _sliced_plan(network, given, resources().memory, width, device.cheap_loops)
-    except TooLargeError as error:
-        raise TooLargeError(
-            f"the contraction is too large: {error}. Raise the memory budget, or contract a smaller network."
-        ) from None
-
-    result, log_scale = None, -math.inf
-    for values in each_slice({names[leg]: network.sizes[leg] for leg in sliced}):
-        taken: list[Array] = []
-        part = _execute(plan, device, [sliced_view(t, values).data for t in leaves], taken)
-        taken.append(device.xp.max(device.xp.abs(part)) + TINY)
-        part, log_part = part / taken[-1], log_product(device, taken)
-        top = max(log_scale, log_part)
-        result = part if result is None else result * math.exp(log_scale - top) + part * math.exp(log_part - top)
-        log_scale = top
-    mantissa = Tensor(result, tuple(names[leg] for leg in plan.legs), device)
-    mantissa = unsqueeze(mantissa, tuple(leg for leg in output if sizes[leg] == 1))
-    return Tensor(mantissa.aligned(output), output, device), log_scale + log_product(device, [f.data for f in factors])
-
-
-def contract(
-    *tensors: Tensor, output: Sequence[Leg] | None = None, path: Sequence[Sequence[int]] | None = None
-) -> Tensor:
-    """`contract_scaled`, for a result that fits a float."""
-    mantissa, log_scale = contract_scaled(*tensors, output=output, path=path)
-    if log_scale > 709 or (log_scale < -708 and largest(mantissa, keep=()).item() > 0):
-        raise NumericalError(f"the result is about exp({log_scale:.0f}), outside float64. Use contract_scaled.")
-    return mantissa * math.exp(min(log_scale, 709))

@@ -91,7 +91,7 @@ class Evolution(SteppedStage):
 
     def begin(self, state: State) -> Position:
         work = self.stepper.begin(state)
-        notes = {
+        notes: dict[str, Any] = {
             "segment": 0,
             "steps": 0,
             "start": 0.0,

@@ -68,7 +68,10 @@ def _coupling(value: Any) -> Any:
     if isinstance(value, Mapping):
         if len(value) != 1 or len(limits := as_list(*value.values())) != 2:
             raise InputError(f"a random coupling is {{uniform: [a, b]}} or {{normal: [mean, sd]}}; got {shown(value)}")
-        law, (first, second) = one_of(*value, ("uniform", "normal"), "distribution"), map(real_number, limits)
+        law, (first, second) = (
+            one_of(next(iter(value)), ("uniform", "normal"), "distribution"),
+            map(real_number, limits),
+        )
         if second < (first if law == "uniform" else 0):
             raise InputError("uniform needs a <= b" if law == "uniform" else "normal needs sd >= 0")
         return {law: [first, second]}

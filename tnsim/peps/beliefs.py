@@ -8,6 +8,7 @@ A site's message along a bond is its ket and bra, closed by the messages that co
        | |              which halves the number of sweeps.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -15,6 +16,7 @@ import numpy as np
 
 from tnsim.engine import (
     STACK,
+    Array,
     Tensor,
     chain,
     cut,
@@ -26,7 +28,9 @@ from tnsim.engine import (
     normalise,
     parallel_map,
     positions,
+    select,
     sqrt,
+    stack,
     stop_if_asked,
     take,
     tensor,
@@ -38,6 +42,7 @@ from tnsim.peps.packed import Packed
 
 Messages = list[dict[int, Tensor]]  # for each stack and colour; legs: STACK, the colour and, for the bra, ~colour
 MAX_SWEEPS = 1000
+EXTRAPOLATE_BELOW, EXTRAPOLATE_FROM = 1e-2, 6  # a residual, and a number of sweeps
 DAMP_AFTER = 60  # sweeps; by then the messages are more likely circling than converging
 
 
@@ -82,59 +87,91 @@ def opposed(beliefs: Beliefs) -> Messages:
     ]
 
 
-def propagate(kets: Packed, tolerance: float, start: Messages | None = None) -> Beliefs:
-    """Pass messages until none changes by more than `tolerance`, or for `MAX_SWEEPS`."""
-    wiring, sites = kets.wiring, kets.sites()
-    incoming = [dict(own) for own in start or _identities(kets)]
-    bras = [t.conj() for t in kets.stacks]
-    side_of_site = {int(site): side for (side, _), group in wiring.groups.items() for site in group}
-    sides = [side_of_site[int(own[0])] for own in sites]
+@dataclass(frozen=True, eq=False)
+class _Route:
+    """The messages of one colour from one sublattice: who hears them, and where each one's message stands."""
 
-    # For each side and colour: the stacks that speak, those that listen, and where each listener's message stands.
-    routes = []
+    colour: int
+    hearing: list[int]
+    where: Array
+
+
+def _turns(kets: Packed) -> list[tuple[list[int], list[_Route]]]:
+    """For each sublattice, or once for all: the stacks that speak, and the routes of what they say."""
+    lattice, sites = kets.wiring.lattice, kets.sites()
+    side_of_site = {int(site): side for (side, _), group in kets.wiring.groups.items() for site in group}
+    sides, turns = [side_of_site[int(own[0])] for own in sites], []
     for side in sorted(set(sides)):
         speakers = [number for number, own in enumerate(sides) if own == side]
         listeners = [number for number, own in enumerate(sides) if own != side] or speakers
-        by_colour = {}
-        for colour, wires in enumerate(wiring.colours):
-            a, b = wiring.lattice.bonds[wires.bonds, :2].T
-            partner, place = np.zeros((2, wiring.lattice.sites), dtype=int)
+        routes = []
+        for colour, wires in enumerate(kets.wiring.colours):
+            a, b = lattice.bonds[wires.bonds, :2].T
+            partner, place = np.zeros((2, lattice.sites), dtype=int)
             partner[a], partner[b] = b, a
-            spoken = np.concatenate([sites[number] for number in speakers if colour in incoming[number]])
+            speaking, hearing = ([n for n in kets.having(colour) if n in own] for own in (speakers, listeners))
+            spoken, heard = (np.concatenate([sites[number] for number in own]) for own in (speaking, hearing))
             place[spoken] = np.arange(len(spoken))
-            hearing = [number for number in listeners if colour in incoming[number]]
-            by_colour[colour] = (
-                hearing,
-                positions(place[partner[np.concatenate([sites[n] for n in hearing])]], kets.device),
-            )
-        routes.append((speakers, by_colour))
+            routes.append(_Route(colour, hearing, positions(place[partner[heard]], kets.device)))
+        turns.append((speakers, routes))
+    return turns
+
+
+def _extrapolated(trail: list[list[Tensor]]) -> list[Tensor]:
+    """The mix of the last few sweeps' messages whose changes cancel best (reduced-rank extrapolation)."""
+    series = [stack(own, "sweep") for own in zip(*trail)]
+    changes = [select(own, "sweep", slice(1, None)) - select(own, "sweep", slice(-1)) for own in series]
+    grams = [total(chain(own, own.conj().rename({"sweep": "other"})), ("sweep", "other")) for own in changes]
+    gram = total(stack(grams), ("sweep", "other")).numpy().real
+    mix = np.linalg.solve(gram / gram.trace() + 1e-10 * np.eye(len(gram)), np.ones(len(gram)))
+    weights = tensor([0, *mix / mix.sum()], ("sweep",), series[0].device)
+    return [normalise(chain(own, weights))[0] for own in series]
+
+
+def propagate(kets: Packed, tolerance: float, start: Messages | None = None) -> Beliefs:
+    """Pass messages until none changes by more than `tolerance`, or until they stop improving."""
+    incoming, turns = [dict(own) for own in start or _identities(kets)], _turns(kets)
+    bras, routes = [t.conj() for t in kets.stacks], [route for _, own in turns for route in own]
+    heard = {route: join([incoming[number][route.colour] for number in route.hearing]) for route in routes}
 
     def speak(number: int) -> dict[int, Tensor]:
         colours = [leg for leg in kets.stacks[number].legs if isinstance(leg, int)]
         return _outgoing(kets.stacks[number], bras[number], incoming[number], colours)
 
-    residuals = [0.0] * (not wiring.colours)
-    for sweep in range(1, MAX_SWEEPS + 1 if wiring.colours else 0):
-        stop_if_asked()
+    def deliver(route: _Route, messages: Tensor) -> None:
+        heard[route] = messages
+        for number, part in zip(route.hearing, cut(messages, [kets.stacks[n].size(STACK) for n in route.hearing])):
+            incoming[number][route.colour] = part
+
+    def sweep(damped: bool) -> float:
         changes = []
-        for speakers, by_colour in routes:
+        for speakers, own_routes in turns:
+            stop_if_asked()
             said = parallel_map(speak, speakers, kets.worth_threads)
-            for colour, (hearing, where) in by_colour.items():
-                old = join([incoming[number][colour] for number in hearing])
-                new = take(join([own[colour] for own in said if colour in own]), where)
+            for route in own_routes:
+                new = take(join([own[route.colour] for own in said if route.colour in own]), route.where)
                 # Rounding leaves a part that is not Hermitian, and on loops that can grow.
-                new = normalise(new + new.conj().rename({colour: ~colour, ~colour: colour}))[0]
-                changes.append(norm(new - old))
-                if sweep > DAMP_AFTER:
-                    new = normalise(new + old * 0.5)[0]
-                for number, part in zip(hearing, cut(new, [len(sites[number]) for number in hearing])):
-                    incoming[number][colour] = part
-        residuals.append(float(finite(largest(join(changes), keep=()).numpy(), "a message")))
-        stalled = sweep > 2 * DAMP_AFTER and min(residuals[-DAMP_AFTER:]) > 0.9 * min(residuals[:-DAMP_AFTER])
-        if residuals[-1] <= tolerance or (stalled and len(wiring.lattice.bonds) >= wiring.lattice.sites):
+                new = normalise(new + new.conj().rename({route.colour: ~route.colour, ~route.colour: route.colour}))[0]
+                changes.append(norm(new - heard[route]))
+                deliver(route, normalise(new + heard[route] * 0.5)[0] if damped else new)
+        return float(finite(largest(join(changes), keep=()).numpy(), "a message")) if changes else 0.0
+
+    residuals, ratio = [sweep(damped=False)], 0.0
+    trail: list[list[Tensor]] = []  # the messages of the sweeps since they last failed to improve, or jumped
+    has_loops = len(kets.wiring.lattice.bonds) >= kets.wiring.lattice.sites
+    while residuals[-1] > tolerance and len(residuals) < MAX_SWEEPS:
+        late = len(residuals) > DAMP_AFTER and has_loops
+        if late and min(residuals[-DAMP_AFTER:]) > 0.9 * min(residuals[:-DAMP_AFTER]):
             break
-    recent = [residual for residual in residuals if residual > 1e-14][-8:]
-    decay = (recent[-1] / recent[0]) ** (1 / (len(recent) - 1) / len(routes)) if len(recent) > 1 else 0.0
+        residuals.append(sweep(damped=late))
+        trail = [*trail, list(heard.values())] if residuals[-1] < min(residuals[-2], EXTRAPOLATE_BELOW) else []
+        if len(trail) > 2 and residuals[-1] > 1e-14:
+            ratio = max(ratio, math.sqrt(residuals[-1] / residuals[-3]))
+        if len(trail) == EXTRAPOLATE_FROM and residuals[-1] > tolerance:
+            for route, messages in zip(routes, _extrapolated(trail)):
+                deliver(route, messages)
+            trail = []
+    decay = ratio ** (1 / len(turns)) if residuals[-1] <= tolerance else 1.0
     return Beliefs(kets, incoming, residuals[-1], len(residuals), decay)
 
 

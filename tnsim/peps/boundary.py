@@ -142,7 +142,7 @@ def pass_row(
     for number, (site, bonds) in enumerate(cut):
         place = sites.index(site)
         ends[place] = links[number], links[number + 1]
-        physical = {leg: kets.dims[bond] for legs in (bonds, [~b for b in bonds]) for bond, leg in zip(bonds, legs)}
+        physical: dict[Leg, int] = {leg: kets.dims[max(leg, ~leg)] for leg in (*bonds, *[~bond for bond in bonds])}
         left, right = (int(min(chi, size)) for size in full[number : number + 2])
         sizes = {links[number]: left, **physical, links[number + 1]: right}
         new[place] = _guess(guess.tensors[number] if guess else None, sizes, device, kets.tensors[0].is_single)

@@ -80,7 +80,7 @@ class BoundaryContraction:
     @cached_property
     def _loads(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each site of each piece of work: the size of its open bond legs, the largest link there, and a count."""
-        dims, loads = self.kets.dims, []
+        dims, loads = self.kets.dims, list[tuple[float, float, float]]()
 
         def add(rows: Rows, first: int, last: int, depth: int, count: float) -> None:
             widths = np.array(rows.widths(first, last, dims)) ** 2
@@ -152,11 +152,11 @@ class BoundaryContraction:
             log_norms.append(self.kets.log_scale + answers[2] / 2)
         if not np.isfinite(log_norms).all():
             raise ZeroStateError
-        ordered = ([table[number] for number in range(len(table))] for table in (densities, strings))
+        values = self.questions.values([densities[n] for n in sorted(densities)], [strings[n] for n in sorted(strings)])
         return Rung(
             chi,
             np.array(log_norms),
-            self.questions.values(*ordered),
+            values,
             sum(b.tail for b in boundaries.values()),
             exact,
             single,

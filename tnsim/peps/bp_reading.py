@@ -146,7 +146,7 @@ def _values(beliefs: Beliefs, graph: Graph, questions: Questions, choices: list[
     rows: list[list[Any]] = [[] for _ in range(max(map(len, choices), default=1))]
     for number, own in enumerate(choices):
         pairs = [(value := next(results), _trace(value) if number < count else next(results)) for _ in own]
-        norms = np.maximum([size.real for _, size in pairs], 1e-300)
+        norms = np.maximum(np.array([size for _, size in pairs]).real, 1e-300)
         excess = np.maximum(norms / norms[0] - 1, 0)
         shares = norms / (norms + norms[0] * (excess.sum() - excess))
         plain = pairs[0][0] / norms[0]
@@ -180,7 +180,7 @@ def bp_reading(state: Peps, questions: Questions) -> Reading:
     bases += [(list(string), graph.tree(list(string))) for string in questions.strings]
     trees, patches = [[tree] for _, tree in bases], loop_patches(graph, loops, bases)
     reading = functools.partial(Reading, "bp")
-    warnings = () if found.residual <= 1e-8 else (f"belief propagation did not settle in {found.sweeps} sweeps",)
+    warnings = (f"belief propagation did not settle in {found.sweeps} sweeps",) * (found.residual > 1e-8)
     unsettled = SLOW_MODES * found.residual
 
     if not _affordable(state, [*loops, *[patch for own in patches for patch in own]]):

@@ -67,8 +67,8 @@ def find_wiring(lattice: Lattice, device: Device, by_sublattice: bool) -> Wiring
     signs = lattice.sublattice if by_sublattice and lattice.sublattice is not None else np.ones(lattice.sites, int)
     colour_of = lattice.colours.tolist()
     members: dict[tuple[int, tuple[int, ...]], list[int]] = {}
-    for site, (bonds, sign) in enumerate(zip(lattice.incident, signs.tolist())):
-        members.setdefault((sign, tuple(sorted([colour_of[bond] for bond in bonds]))), []).append(site)
+    for site, (own_bonds, sign) in enumerate(zip(lattice.incident, signs.tolist())):
+        members.setdefault((sign, tuple(sorted([colour_of[bond] for bond in own_bonds]))), []).append(site)
     groups = {key: np.array(members[key]) for key in sorted(members)}
     colours = []
     for colour in range(max(colour_of, default=-1) + 1):

@@ -59,8 +59,8 @@ class Rows:
         for (_, bonds), place in zip(self.cut(first - 1, DOWN), self.meetings(first - 1, DOWN, order)):
             entering[place] += bonds
         leaving, held, widths = dict(self.cut(last, DOWN)), set[int](), []
-        for site, bonds in zip(order, entering):
-            before = held = held.union(bonds)
+        for site, arriving in zip(order, entering):
+            before = held = held.union(arriving)
             after = held.symmetric_difference(self.lattice.incident[site])
             held = after.difference(leaving.get(site, ()))
             sizes = [math.prod([float(dims[bond]) for bond in legs]) for legs in (before, after, held)]

@@ -89,8 +89,8 @@ def read_strip(
     for string in strings:
         changed, first, last = kets.acted_on(string), *[end(where[site] for site in string) for end in (min, max)]
         env = left[first]
-        for place in range(first, last + 1):
-            env = strip.absorb(env, place, changed.get(sites[place])) / factors[place]
+        for step in range(first, last + 1):
+            env = strip.absorb(env, step, changed.get(sites[step])) / factors[step]
         ratios.append((chain(env, right[last]) / chain(left[last + 1], right[last]), ()))
 
     closing = abs(left[count].item())

@@ -53,7 +53,7 @@ class Reader:
     """Reads members of one file. It follows no links, and stops before the arrays outgrow the memory budget."""
 
     def __init__(self, file: h5py.File, sealed: bool) -> None:
-        self.file, self.sealed, self.room = file, sealed, resources().memory
+        self.file, self.sealed, self.room = file, sealed, float(resources().memory)
 
     def _open(self, group: h5py.Group, name: str, kind: type) -> Any:
         key = name.encode()

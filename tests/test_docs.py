@@ -1,0 +1,40 @@
+"""The code in the docs, and the example configurations, run as written."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import tnsim
+from tnsim.inputs.yaml_text import parse_yaml
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_python_blocks(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks(page, "python")), {})
+
+
+def test_every_public_name_is_documented():
+    text = (ROOT / "docs/python.md").read_text()
+    assert [name for name in tnsim.__all__ if not re.search(rf"\b{name}\b", text)] == []
+
+
+def test_the_ladder_in_the_reference():
+    cell = parse_yaml(blocks(ROOT / "docs/configuration.md", "yaml")[0], "ladder")
+    assert tnsim.lattice(cell=cell, size=3).labels.count("rung") == 3
+
+
+def test_the_main_example(tmp_path):
+    report = tnsim.run(ROOT / "configs/hexagonal_heisenberg.yaml", tmp_path)
+    energy = report["results"]["energy_per_site"]
+    assert (report["bond_dim"], report["warnings"], energy["contraction_converged"]) == (4, [], True)
+
+    assert -0.56 < energy["value"] < -0.5
