@@ -14,8 +14,8 @@ _HOMES = {
     "methods.states": ("peps_state", "start_state", "to_dense"),
     "model.hamiltonians": ("hamiltonian",),
     "model.lattices": ("lattice",),
-    "runs.driver": ("run",),
     "runs.state_file": ("load_state", "save_state"),
+    "studies.launch": ("run",),
 }
 __all__ = sorted(name for names in _HOMES.values() for name in names)
 
@@ -27,8 +27,8 @@ if TYPE_CHECKING:
     from tnsim.methods.states import peps_state, start_state, to_dense
     from tnsim.model.hamiltonians import hamiltonian
     from tnsim.model.lattices import lattice
-    from tnsim.runs.driver import run
     from tnsim.runs.state_file import load_state, save_state
+    from tnsim.studies.launch import run
 
 
 def __getattr__(name: str) -> Any:

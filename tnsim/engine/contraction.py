@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -138,18 +138,6 @@ def merge(*tensors: Tensor) -> Tensor:
     numbers, inputs = numbered(t.legs for t in tensors)
     kept = (numbers[STACK],) if STACK in numbers else ()
     return chain(*[tensors[n] for n in _best_order(inputs, tuple([t.data.shape for t in tensors]), kept)])
-
-
-def each_slice(sizes: dict[Leg, int]) -> Iterator[dict[Leg, int]]:
-    for values in itertools.product(*map(range, sizes.values())):
-        yield dict(zip(sizes, values))
-
-
-def sliced_view(t: Tensor, values: dict[Leg, int]) -> Tensor:
-    if values.keys().isdisjoint(t.legs):
-        return t
-    data = t.data[tuple([values.get(leg, slice(None)) for leg in t.legs])]
-    return t.like(data, tuple([leg for leg in t.legs if leg not in values]))
 
 
 def log_product(device: Device, factors: Sequence[Array]) -> float:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import types
 import warnings
 from collections.abc import Callable
@@ -12,6 +13,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tnsim.errors import InputError
+
+GPU_NUMBER = "TNSIM_GPU"  # an environment variable: which of the visible GPUs this process takes
 
 Array: TypeAlias = Any  # an array of the device's namespace
 
@@ -31,6 +34,7 @@ class Device:
     threaded: bool = False  # independent work gains from host threads
     cheap_loops: bool = False  # many small matrix products cost less than a transposed copy
     memory: int | None = None  # bytes; None for the host's own memory
+    count: int = 1  # of such devices on this machine
 
     @functools.cached_property
     def complex_types(self) -> tuple[Any, Any]:
@@ -42,6 +46,9 @@ class Device:
 
     def put(self, array: np.ndarray) -> Array:
         return self.xp.asarray(array, device=self.handle)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return find_device, (self.name,)  # another process uses its own
 
     def __repr__(self) -> str:
         return f"<device {self.name}>"
@@ -85,6 +92,7 @@ def _gpu() -> Device:
     import cupyx
     from array_api_compat import cupy as xp
 
+    cupy.cuda.Device(int(os.environ.get(GPU_NUMBER, 0)) % cupy.cuda.runtime.getDeviceCount()).use()
     # A visible device proves little: run a kernel, cuBLAS and cuSOLVER.
     probe = cupy.eye(2) + 1
     float(cupy.linalg.eigvalsh(probe @ probe)[0])
@@ -96,6 +104,7 @@ def _gpu() -> Device:
         svd=functools.partial(cupy.linalg.svd, full_matrices=False),
         checked=functools.partial(cupyx.errstate, linalg="raise"),
         memory=int(cupy.cuda.Device().mem_info[1]),
+        count=cupy.cuda.runtime.getDeviceCount(),
     )
 
 

@@ -6,7 +6,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Executor, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -30,6 +30,7 @@ class Resources:
     memory: int  # bytes, for arrays
     threads: int
     precision: str = "auto"  # or single, or double: where an algorithm has the choice
+    executor: Executor | None = None  # takes the slices of exact contractions
     stop: Callable[[], bool] = lambda: False  # polled between pieces of work
 
 
@@ -74,11 +75,13 @@ def using(
     memory: str | int | None = None,
     threads: int | None = None,
     precision: str | None = None,
+    executor: Executor | None = None,
     stop: Callable[[], bool] | None = None,
 ) -> Iterator[Resources]:
     """Set the device for new tensors, the memory budget, the threads and the precision inside a `with` block.
 
-    The setting belongs to the calling thread. Once `stop()` is true, long work raises `StoppedError`.
+    The setting belongs to the calling thread. An `executor` gets the slices of exact contractions.
+    Once `stop()` is true, long work raises `StoppedError`.
     """
     chosen = resources()
     if device is not None:
@@ -91,7 +94,7 @@ def using(
         chosen = replace(chosen, threads=min(whole_number(threads, "threads"), allowed_cores()))
     if precision is not None:
         chosen = replace(chosen, precision=one_of(precision, PRECISIONS, "precision"))
-    token = _current.set(replace(chosen, stop=stop or chosen.stop))
+    token = _current.set(replace(chosen, executor=executor or chosen.executor, stop=stop or chosen.stop))
     try:
         with blas_threads(chosen.threads) if threads is not None else contextlib.nullcontext():
             yield resources()

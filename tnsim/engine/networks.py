@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tnsim.engine.contraction import Plan, each_slice, execute, leg_sizes, log_product, make_plan, numbered, sliced_view
+from tnsim.engine.contraction import Plan, execute, leg_sizes, log_product, make_plan, numbered
 from tnsim.engine.device import Array, Device
 from tnsim.engine.layout import Order
 from tnsim.engine.limits import resources
 from tnsim.engine.paths import Network, Path, find_slices, find_tree, grow_tree
+from tnsim.engine.slices import Part, least_slices, sliced_view, sum_slices
 from tnsim.engine.tensors import STACK, TINY, Leg, Legs, Tensor, finite, largest, normalise, tensor
 from tnsim.errors import InputError, NumericalError, TooLargeError
 
@@ -33,21 +34,16 @@ class CompiledNetwork:
     plan: Plan
     order: Order  # of the output, among the plan's legs
 
-    def _slices(self, tensors: Sequence[Tensor]) -> tuple[Tensor, float, float]:
-        """The sum of the slices, its log scale, and the largest size of a log that was taken out on the way."""
-        device, numbers = tensors[0].device, self.inputs
-        leaves = [t.like(t.data, legs) for t, legs in zip((*tensors, *self.helpers), numbers)]
-        result, log_scale, extreme = None, -math.inf, 0.0
-        for values in each_slice(self.sliced):
-            taken: list[Array] = []
-            part = execute(self.plan, device, [sliced_view(t, values).data for t in leaves], taken)
-            taken.append(device.xp.max(device.xp.abs(part)) + TINY)
-            logs = np.log(device.to_host(device.xp.stack(taken)))
-            part, log_part, extreme = part / taken[-1], float(logs.sum()), np.maximum(extreme, np.abs(logs).max())
-            top = max(log_scale, log_part)
-            result = part if result is None else result * math.exp(log_scale - top) + part * math.exp(log_part - top)
-            log_scale = top
-        return Tensor(device.xp.permute_dims(result, self.order), self.output, device), log_scale, float(extreme)
+    def _one_slice(self, tensors: Sequence[Tensor], careful: bool, fixed: dict[Leg, int]) -> Part:
+        """Unless `careful`, the log scale is NaN if some intermediate may have overflowed or underflowed."""
+        device, xp, taken = tensors[0].device, tensors[0].device.xp, list[Array]()
+        leaves = [sliced_view(t.like(t.data, legs), fixed) for t, legs in zip((*tensors, *self.helpers), self.inputs)]
+        with np.errstate(all="ignore"):
+            result = execute(self.plan, device, [t.data for t in leaves], taken)
+            taken.append(xp.max(xp.abs(result)) + TINY)
+            logs = np.log(device.to_host(xp.stack(taken)))
+            mantissa = Tensor(xp.permute_dims(result / taken[-1], self.order), self.output, device)
+        return float(logs.sum()) if careful or np.abs(logs).max() < math.log(SAFE_RANGE) else math.nan, [mantissa]
 
     def scaled(self, *tensors: Tensor) -> tuple[Tensor, float]:
         """`(mantissa, log_scale)`: the result is exp(log_scale) times the mantissa."""
@@ -56,12 +52,11 @@ class CompiledNetwork:
         given = [t.like(t.aligned(legs), legs) if t.legs != legs else t for t, legs in zip(tensors, self.legs)]
         if tuple([t.data.shape for t in given]) != self.shapes:
             raise InputError("these tensors do not have the sizes that the network was compiled for. Compile it again.")
-        with np.errstate(all="ignore"):
-            mantissa, log_scale, extreme = self._slices(given)
-            if not extreme < math.log(SAFE_RANGE):  # rare, so the inputs are scaled only now
-                leaves, factors = zip(*[normalise(t, lambda t: largest(t, keep=())) for t in given])
-                mantissa, log_scale, _ = self._slices(leaves)
-                log_scale += log_product(mantissa.device, [factor.data for factor in factors])
+        log_scale, (mantissa,) = (math.nan, given[:1]) if self.sliced else self._one_slice(given, False, {})
+        if math.isnan(log_scale):  # scaling each input first takes longer than a small contraction itself
+            leaves, factors = zip(*[normalise(t, lambda t: largest(t, keep=())) for t in given])
+            log_scale, (mantissa,) = sum_slices(functools.partial(self._one_slice, leaves, True), self.sliced)
+            log_scale += log_product(given[0].device, [factor.data for factor in factors])
         return mantissa, float(finite(np.array(log_scale), "a contraction's result"))
 
     def __call__(self, *tensors: Tensor) -> Tensor:
@@ -73,13 +68,19 @@ class CompiledNetwork:
 
 @functools.lru_cache(maxsize=256)
 def _sliced_plan(
-    network: Network, path: Path | None, uses: float, width: int, budget: int, loops: bool
+    network: Network, path: Path | None, uses: float, width: int, budget: int, shared: bool, loops: bool
 ) -> tuple[Plan, Path, Order]:
     """Legs of size 1 are left out of the search: there can be any number of them."""
     plain = tuple(tuple(leg for leg in legs if network.sizes[leg] > 1) for legs in (*network.inputs, network.output))
     bare = Network(plain[:-1], network.sizes, plain[-1])
     tree = find_tree(bare, uses=uses) if path is None else grow_tree(bare, path)
-    tree, sliced = find_slices(tree, lambda own: width * own.peak(), budget, reorder=path is None)
+    tree, sliced = find_slices(
+        tree,
+        lambda own: width * own.peak(),
+        budget,
+        reorder=path is None,
+        at_least=least_slices(tree.work()) if shared else 1,
+    )
     inputs = tuple(tuple(leg for leg in legs if leg not in sliced) for legs in network.inputs)
     return make_plan(Network(inputs, network.sizes, network.output), tree.path, (), loops), tree.path, sliced
 
@@ -93,6 +94,7 @@ def _compile(
     uses: float,
     width: int,
     budget: int,
+    shared: bool,
     device: Device,
 ) -> CompiledNetwork:
     counts = Counter(leg for own in legs for leg in own)
@@ -115,7 +117,7 @@ def _compile(
         raise InputError("a given path cannot hold traces or sums over a single leg. Leave `path` out.")
     network = Network((*distinct, *[t.legs for t in helpers]), tuple(sizes), kept)  # type: ignore[arg-type]
     try:
-        plan, found, sliced = _sliced_plan(network, path, uses, width, budget, device.cheap_loops)
+        plan, found, sliced = _sliced_plan(network, path, uses, width, budget, shared, device.cheap_loops)
     except TooLargeError as error:
         raise TooLargeError(
             f"the contraction is too large: {error}. Raise the budget, or shrink the network."
@@ -147,6 +149,7 @@ def compile_network(
         uses,
         16 if any(t.is_complex for t in tensors) else 8,
         resources().memory,
+        resources().executor is not None,
         tensors[0].device,
     )
 

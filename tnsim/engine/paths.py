@@ -151,7 +151,12 @@ def find_tree(network: Network, hints: tuple[Order, ...] = (), uses: float = 1) 
 
 
 def find_slices(
-    tree: Tree, bytes_needed: Callable[[Tree], float], budget: int, reorder: bool = True, max_work: float = MAX_WORK
+    tree: Tree,
+    bytes_needed: Callable[[Tree], float],
+    budget: int,
+    reorder: bool = True,
+    max_work: float = MAX_WORK,
+    at_least: int = 1,
 ) -> tuple[Tree, Order]:
     """Legs to fix, one value at a time, so that the work fits the budget, and the tree for what is left of it."""
     sliced: Order = ()
@@ -162,7 +167,7 @@ def find_slices(
             raise TooLargeError(
                 f"within {show_bytes(budget)} of memory it takes over {min(work, 1e300):.0e} multiplications"
             )
-        if needed <= budget:
+        if needed <= budget and slices >= at_least:
             return tree, sliced
         network = tree.network
         options = {
@@ -173,6 +178,8 @@ def find_slices(
             for legs in sorted(tree.legs, key=tree.entries)[-3:]
             for leg in sorted(legs.difference(network.output))
         }
+        if not options and needed <= budget:
+            return tree, sliced
         if not options:
             raise TooLargeError(f"it needs {show_bytes(needed)}, over the budget of {show_bytes(budget)}")
         leg = min(

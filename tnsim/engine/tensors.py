@@ -31,6 +31,9 @@ class Tensor:
         self.legs = legs
         self.device = device
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuilt, (self.numpy(), self.legs, self.device)
+
     def __repr__(self) -> str:
         return f"Tensor({self.sizes}, {self.data.dtype}, {self.device.name})"
 
@@ -113,6 +116,10 @@ class Tensor:
 
     def __sub__(self, other: "Tensor | complex") -> "Tensor":
         return self.like(self.data - self._operand(other))
+
+
+def _rebuilt(array: np.ndarray, legs: Legs, device: Device) -> Tensor:
+    return Tensor(device.put(array), legs, device)
 
 
 def tensor(array: Any, legs: Sequence[Leg] = (), device: Device | None = None) -> Tensor:

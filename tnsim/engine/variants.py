@@ -12,16 +12,18 @@ only the branches that hold its replaced nodes, up to the one that holds them al
             a*    b c     d*
 """
 
+import functools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from tnsim.engine.contraction import each_slice, log_product, merge, sliced_view
+from tnsim.engine.contraction import log_product, merge
 from tnsim.engine.layout import Order
 from tnsim.engine.limits import resources, stop_if_asked
 from tnsim.engine.paths import Network, Tree, find_slices, find_tree
+from tnsim.engine.slices import Part, least_slices, sliced_view, sum_slices
 from tnsim.engine.stacks import to_host
 from tnsim.engine.tensors import Leg, Legs, Tensor, finite, normalise
 
@@ -43,6 +45,7 @@ class VariantPlan:
     carried: list[tuple[Changes, ...]]  # for each branch, its changed values that are needed further up
     closed: list[Order]  # for each branch, the variants that end there
     work: float  # multiplications in all, or their equal in time
+    memory: float  # bytes
 
 
 def _outer_legs(node: Node) -> dict[Leg, int]:
@@ -109,11 +112,15 @@ def plan_variants(
 
     uses = 10 if variants else 1  # about how many contractions all the variants cost
     tree = find_tree(network, hints, uses)
-    tree, sliced = find_slices(tree, bytes_needed, resources().memory, max_work=max_work / uses)
+    tree, sliced = find_slices(
+        tree, bytes_needed, resources().memory, max_work=max_work / uses, at_least=least_slices(uses * tree.work())
+    )
     carried, closed = _schedule(tree, variants)
     passes = [1 + bool(variants) * (2 + own + 2 * len(ends)) for own, ends in zip(copies(carried), closed)][count:]
     work = tree.entries(sliced) * sum(own * times for own, times in zip(tree.step_work, passes))
-    return VariantPlan(tree, {names[leg]: network.sizes[leg] for leg in sliced}, carried, closed, work)
+    return VariantPlan(
+        tree, {names[leg]: network.sizes[leg] for leg in sliced}, carried, closed, work, bytes_needed(tree)
+    )
 
 
 def _merged(*parts: Node) -> Tensor:
@@ -121,8 +128,15 @@ def _merged(*parts: Node) -> Tensor:
 
 
 def _one_slice(
-    plan: VariantPlan, nodes: list[Node], replacements: Mapping[Change, Node], variants: Sequence[Variant]
-) -> tuple[float, complex, list[np.ndarray]]:
+    plan: VariantPlan,
+    nodes: Sequence[Node],
+    replacements: Mapping[Change, Node],
+    variants: Sequence[Variant],
+    fixed: dict[Leg, int],
+) -> Part:
+    if fixed:
+        nodes = [tuple([sliced_view(t, fixed) for t in node]) for node in nodes]
+        replacements = {key: tuple([sliced_view(t, fixed) for t in node]) for key, node in replacements.items()}
     count, steps = len(nodes), list(enumerate(plan.tree.path, len(nodes)))
     up: list[Node] = list(nodes)
     factors: dict[int, Tensor] = {}
@@ -165,22 +179,14 @@ def _one_slice(
 
     values = to_host([(results[number], variant.legs) for number, variant in enumerate(variants)])
     log_scale = log_product(root.device, [factor.data for factor in factors.values()])
-    return log_scale, root.item(), values
+    return log_scale, [root.item(), *values]
 
 
 def contract_variants(
     plan: VariantPlan, nodes: Sequence[Node], replacements: Mapping[Change, Node], variants: Sequence[Variant]
 ) -> tuple[float, complex, list[np.ndarray]]:
     """A log scale, and on that scale the network's value and each variant's, on the host."""
-    log_scale, value, sums = -math.inf, 0j, [np.zeros(()) for _ in variants]
-    for fixed in each_slice(plan.sliced):
-        log_part, part, parts = _one_slice(
-            plan,
-            [tuple(sliced_view(t, fixed) for t in node) for node in nodes],
-            {change: tuple(sliced_view(t, fixed) for t in node) for change, node in replacements.items()},
-            variants,
-        )
-        top = max(log_scale, log_part)
-        old, new = math.exp(log_scale - top), math.exp(log_part - top)
-        log_scale, value, sums = top, old * value + new * part, [old * a + new * b for a, b in zip(sums, parts)]
+    log_scale, (value, *sums) = sum_slices(
+        functools.partial(_one_slice, plan, nodes, replacements, variants), plan.sliced
+    )
     return log_scale, value, [finite(array, "a contraction's result") for array in sums]

@@ -30,10 +30,10 @@ class Spec(BaseModel):
     def _known_keys(cls, value: Any) -> Any:
         if isinstance(value, cls):
             return value
-        keys = section(value)
+        keys, known = section(value), [field.alias or name for name, field in cls.model_fields.items()]
         for key, item in keys.items():
-            if key not in cls.model_fields:
-                hint = suggestion(str(key), cls.model_fields)
+            if key not in known:
+                hint = suggestion(str(key), known)
                 if item == "" and ":" in str(key):
                     hint = "Put a space after the colon"
                 elif item == "" and str(key)[:1].isdigit():

@@ -101,7 +101,7 @@ def parse_yaml(text: bytes | str, source: str) -> Any:
         ) from None
     except InputError as error:
         raise InputError(f"{source}: {error}.") from None
-    documents = [document for document in documents if document]
+    documents = [document for document in documents if document != ""]
     if len(documents) > 1:
         raise InputError(f"{source} holds {len(documents)} YAML documents. Remove the --- between them, or split it.")
     return documents[0] if documents else ""

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Annotated
+from typing import Annotated, Any
 
 from tnsim.dense.state import MEASURING_COPIES, Dense, dense_from_tensor, dense_reading, vector_bytes
 from tnsim.engine import blas_threads, resources
@@ -28,6 +28,7 @@ from tnsim.peps.state import Peps
 AFFORDABLE = 2e12  # what `auto` spends on an exact contraction, and on each chi past ALWAYS_CHI unless max_chi is given
 MAX_EXACT = 1e15
 ALWAYS_CHI, MAX_CHI = 64, 1024
+TYPICAL_CHI = 2  # times the square of the bond size, for the default tolerance
 
 Progress = Callable[[str], None]
 
@@ -42,6 +43,7 @@ class ContractionSpec(Spec):
 @dataclass(frozen=True)
 class _Exact:
     work: float
+    memory: float
     read: Callable[[], Reading]
 
 
@@ -67,12 +69,12 @@ def _exact(state: Peps, kets: Kets, survey: Survey, limit: float) -> _Exact:
             return dense_reading(dense_from_tensor(lattice, state.site, *state_vector(kets)), questions)
 
         passes = 1 + len(questions.places) + sum(map(len, questions.strings))
-        options.append(_Exact(vector_work(kets) + passes * (20 * size + 5e5), through_vector))
+        options.append(_Exact(vector_work(kets) + passes * (20 * size + 5e5), MEASURING_COPIES * size, through_vector))
     reason = ""
     if not options or options[0].work > 1e7 * lattice.sites:
         try:
             network = plan_exact(kets, questions, limit)
-            options.append(_Exact(network.plan.work, network.read))
+            options.append(_Exact(network.plan.work, network.plan.memory, network.read))
         except TooLargeError as error:
             reason = str(error)
     best = min(options, key=lambda option: option.work, default=None)
@@ -85,48 +87,68 @@ def _exact(state: Peps, kets: Kets, survey: Survey, limit: float) -> _Exact:
     return best
 
 
-def _boundary(
-    contraction: BoundaryContraction,
-    survey: Survey,
-    spec: ContractionSpec,
-    exact_within: Callable[[float], _Exact | None],
-    first: int,
-    say: Progress,
-) -> Reading:
-    """Climb in chi until the survey converges, or until an exact contraction is the cheaper way on."""
-    budget, threads = resources().memory, resources().threads
-    chis = chis_up_to(spec.chi) if spec.chi else growing_chis(first, spec.max_chi or MAX_CHI)
-    if not (spec.chi or spec.max_chi):
-        chis = [chi for chi in chis if chi <= ALWAYS_CHI or contraction.work(chi) <= AFFORDABLE]
-    fitting = [chi for chi in chis if contraction.memory(chi, threads) <= budget]
-    if spec.chi and fitting != chis:
-        fitting = []
+class _Choice:
+    """The ways to measure one state, worked out as far as they are asked for."""
 
-    readings, reading = climb(contraction, fitting, spec.tolerance), None
+    def __init__(self, state: Peps, kets: Kets, survey: Survey, spec: ContractionSpec) -> None:
+        self.state, self.kets, self.survey, self.spec = state, kets, survey, spec
+        self.automatic = spec.contraction == "auto" and not spec.chi
+        self.boundary = BoundaryContraction(kets, survey.questions) if find_rows(state.lattice) else None
+
+    @functools.cached_property
+    def _affordable(self) -> _Exact | None:
+        with contextlib.suppress(TooLargeError):
+            return _exact(self.state, self.kets, self.survey, AFFORDABLE)
+        return None
+
+    def exact_within(self, work: float) -> _Exact | None:
+        """The search for a path is itself costly, so it starts only if a sweep's width leaves hope."""
+        sites = self.state.lattice.sites
+        width = min(self.boundary.narrowest() ** 2, self.state.site.dim ** min(sites, 99)) if self.boundary else 0
+        found = self._affordable if self.automatic and width * sites < work else None
+        return found if found and found.work <= work else None
+
+    def first(self) -> _Exact | BoundaryContraction | None:
+        """What to start with. None is belief propagation."""
+        if self.spec.contraction == "exact":
+            return _exact(self.state, self.kets, self.survey, MAX_EXACT)
+        if self.automatic and not graph_of(self.state.lattice, self.kets.dims).has_loops:  # where both are exact
+            return self.exact_within(1e8 * self.state.lattice.sites)
+        return self.boundary or self.exact_within(AFFORDABLE)
+
+    def chis(self, boundary: BoundaryContraction, first: int) -> tuple[list[int], list[int]]:
+        """The chis to climb, and those of them that fit the memory budget."""
+        spec = self.spec
+        chis = chis_up_to(spec.chi) if spec.chi else growing_chis(first, spec.max_chi or MAX_CHI)
+        if not (spec.chi or spec.max_chi):
+            chis = [chi for chi in chis if chi <= ALWAYS_CHI or boundary.work(chi) <= AFFORDABLE] or chis[:2]
+        fitting = [chi for chi in chis if boundary.memory(chi, resources().threads) <= resources().memory]
+        if (not fitting or (spec.chi and fitting != chis)) and not self.exact_within(AFFORDABLE):
+            chi = spec.chi or chis[0]
+            raise TooLargeError(
+                f"measure: a boundary of chi = {chi} needs {show_bytes(boundary.memory(chi, resources().threads))}, "
+                f"over the budget of {show_bytes(resources().memory)}. Lower chi or bond_dim, or raise run.memory."
+            )
+        return chis, fitting
+
+
+def _climb(choice: _Choice, boundary: BoundaryContraction, first: int, say: Progress) -> Reading:
+    """Raise chi until the survey converges, or until an exact contraction is the cheaper way on."""
+    spec, (chis, fitting) = choice.spec, choice.chis(boundary, first)
+    readings, done = climb(boundary, fitting, spec.tolerance), list[Reading]()
     for chi in fitting:
-        if exact := exact_within((2 if reading else 3) * contraction.work(chi)):
+        if exact := choice.exact_within((2 if done else 3) * boundary.work(chi)):
             return exact.read()
         say(f"boundary, chi = {chi}")
         with blas_threads(1):
             reading, is_exact = next(readings)
-        if is_exact or ((chi == spec.chi or not spec.chi) and survey.converged(reading)):
-            return reading
-    if exact := exact_within(AFFORDABLE):
+        done.append(replace(reading, earlier=tuple(done)))
+        if is_exact or ((chi == spec.chi or not spec.chi) and choice.survey.converged(reading)):
+            return done[-1]
+    if exact := choice.exact_within(AFFORDABLE):
         return exact.read()
-    if reading is None:
-        chi = spec.chi or chis[0]
-        raise TooLargeError(
-            f"measure: a boundary of chi = {chi} needs {show_bytes(contraction.memory(chi, threads))}, over the budget "
-            f"of {show_bytes(budget)}. Lower chi or bond_dim, raise run.memory, or use contraction bp."
-        )
     limit = "chi" if spec.chi else "max_chi" if fitting == chis else "run.memory"
-    return replace(reading, warnings=(f"the boundary contraction stopped at chi = {reading.chi}. Raise {limit}",))
-
-
-def _beliefs(state: Peps, survey: Survey, say: Progress) -> Reading:
-    say("belief propagation")
-    with blas_threads(1):
-        return bp_reading(state, survey.questions)
+    return replace(done[-1], warnings=(f"the boundary contraction stopped at chi = {done[-1].chi}. Raise {limit}",))
 
 
 def read_state(
@@ -136,40 +158,40 @@ def read_state(
     if isinstance(state, Dense):
         return dense_reading(state, survey.questions)
     check_contraction(spec, state.lattice, state.kind)
-    automatic = spec.contraction == "auto" and not spec.chi
-    if spec.contraction == "bp":
-        return _beliefs(state, survey, say)
-    if (automatic or spec.contraction == "exact") and state.bond_dim == 1:
-        return product_reading(state, survey.questions)
-    kets = kets_of(state)
-    if spec.contraction == "exact":
-        return _exact(state, kets, survey, MAX_EXACT).read()
-    contraction = BoundaryContraction(kets, survey.questions) if find_rows(state.lattice) else None
-
-    @functools.cache
-    def exact() -> _Exact | None:
-        with contextlib.suppress(TooLargeError):
-            return _exact(state, kets, survey, AFFORDABLE)
-        return None
-
-    def exact_within(work: float) -> _Exact | None:
-        """The search for a path is itself costly, so it starts only if a sweep's width leaves hope."""
-        hopeful = (
-            not contraction
-            or min(contraction.narrowest() ** 2, state.site.dim ** min(state.lattice.sites, 99)) * state.lattice.sites
-            < work
-        )
-        return found if automatic and hopeful and (found := exact()) and found.work <= work else None
-
-    if automatic and not graph_of(state.lattice, kets.dims).has_loops:  # where both are exact
-        return found.read() if (found := exact_within(1e8 * state.lattice.sites)) else _beliefs(state, survey, say)
-    if contraction:
-        return _boundary(contraction, survey, spec, exact_within, first_chi, say)
-    if found := exact_within(AFFORDABLE):
-        return found.read()
-    reading = _beliefs(state, survey, say)
+    if spec.contraction != "bp":
+        if state.bond_dim == 1 and spec.contraction != "boundary":
+            return product_reading(state, survey.questions)
+        choice = _Choice(state, kets_of(state), survey, spec)
+        if way := choice.first():
+            return way.read() if isinstance(way, _Exact) else _climb(choice, way, first_chi, say)
+    say("belief propagation")
+    with blas_threads(1):
+        reading = bp_reading(state, survey.questions)
+    if spec.contraction == "bp" or not graph_of(state.lattice, state.bond_dims).has_loops:
+        return reading
     fallback = (
         "belief propagation was used, because an exact contraction is not affordable and no boundary fits this "
         "lattice. It is not a controlled approximation on loops, so its error is only an estimate"
     )
     return replace(reading, warnings=(fallback, *reading.warnings))
+
+
+def measurement_costs(state: Peps, survey: Survey, spec: ContractionSpec) -> dict[str, Any]:
+    """From the state's shapes alone: the contraction, its likely chi, work and bytes, and the most bytes."""
+    choice = _Choice(state, Kets(state.lattice, state.tensors, state.bond_dims, 0.0), survey, spec)
+    way = None if spec.contraction == "bp" or state.bond_dim == 1 else choice.first()
+    if isinstance(way, BoundaryContraction):
+        fitting = choice.chis(way, 1)[1]
+        likely = [chi for chi in fitting if spec.chi or chi <= max(TYPICAL_CHI * state.bond_dim**2, 12)] or fitting[:1]
+        work, threads = sum(map(way.work, likely)), resources().threads
+        if not (exact := choice.exact_within(work or AFFORDABLE)):
+            sizes = {"likely": way.memory(likely[-1], threads), "most": way.memory(fitting[-1], threads)}
+            return {"contraction": "boundary", "chi": likely[-1], "work": work} | sizes
+        way = exact
+    if way:
+        return {"contraction": "exact", "chi": None, "work": way.work, "likely": way.memory, "most": way.memory}
+    held = sum(t.nbytes for t in state.tensors)
+    name, work = (
+        ("bp", 3000 * held + 3e7 * state.lattice.sites) if state.bond_dim > 1 else ("exact", 1e6 * state.lattice.sites)
+    )
+    return {"contraction": name, "chi": None, "work": work, "likely": 3 * held, "most": 3 * held}

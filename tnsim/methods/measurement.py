@@ -27,6 +27,7 @@ class Measurement(Mapping[str, Result]):
     contraction: str
     chi: int | None
     warnings: list[str]
+    convergence: list[dict[str, Any]]  # the totals for each site at each chi on the way
 
     @property
     def next_first_chi(self) -> int:
@@ -51,9 +52,17 @@ def take_survey(
         # Nothing is known. A finite figure keeps the output valid JSON: all that the bonds could add to the norm.
         reading = replace(reading, log_norm_error=sum(map(math.log, state.bond_dims)))
     results = survey.results(reading)
+    convergence = [
+        {"chi": own.chi}
+        | {name: result.value for name, result in survey.results(own).items() if name.endswith("_per_site")}
+        for own in (*reading.earlier, reading)
+        if own.chi
+    ]
     doubtful = [name for name, result in results.items() if not result.contraction_converged]
     doubt = f"the contraction's error is over the tolerance of {survey.tolerance:g} for {', '.join(doubtful)}"
-    return Measurement(results, reading.contraction, reading.chi, [*[doubt] * bool(doubtful), *reading.warnings])
+    return Measurement(
+        results, reading.contraction, reading.chi, [*[doubt] * bool(doubtful), *reading.warnings], convergence
+    )
 
 
 def measure(state: State, hamiltonian: Hamiltonian | None = None, observables: Any = (), **keys: Any) -> Measurement:

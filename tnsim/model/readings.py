@@ -114,3 +114,4 @@ class Reading:
     spread: np.ndarray | float = 0.0
     chi: int | None = None
     warnings: tuple[str, ...] = ()
+    earlier: tuple["Reading", ...] = ()  # at smaller chi

@@ -29,7 +29,6 @@ from tnsim.engine import (
     join,
     parallel_map,
     reciprocal,
-    resources,
     take,
     tensor,
     truncated_svd,
@@ -91,8 +90,8 @@ def change_bonds(
     wholes, parts = zip(*parallel_map(reduce, numbers, threaded))
     roots = join(parts)
     inputs = (take(roots, wires.first), take(roots, wires.second), *extras)
-    count, shared = len(wires.bonds), threaded and packed.device.threaded
-    counts = chunk_counts(count, 2 * roots.nbytes // count, packed.device, resources().threads if shared else 1)
+    count = len(wires.bonds)  # the chunks do not depend on the number of threads, so neither does any digit
+    counts = chunk_counts(count, 2 * roots.nbytes // count, packed.device, 1 + (threaded and packed.device.threaded))
     changes = parallel_map(lambda chunk: rule(*chunk), zip(*[cut(t, counts) for t in inputs]), threaded)
 
     matrices = join([change.first for change in changes] + [change.second for change in changes])

@@ -64,6 +64,8 @@ def with_value(node: Any, path: Sequence[str], value: Any, above: str = "") -> A
             raise InputError(f"cannot set {here}: {above} has {len(items)} item(s), numbered from 0.")
         old = items[int(key)] if int(key) < len(items) else None
         return [*items[: int(key)], with_value(old, path[1:], value, here), *items[int(key) + 1 :]]
+    if above == "model" and node and isinstance(node, str):
+        node = {"kind": node}
     if node and not isinstance(node, Mapping):
         hint = f"Name a position, as in {above}.0.{key}" if isinstance(node, list | tuple) else f"Set {above} itself"
         raise InputError(f"cannot set {here}: {above} is {shown(node)}, which has no keys. {hint}.")

@@ -6,9 +6,10 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-LOG_SECONDS = 10.0
+LOG_SECONDS, FILE_SECONDS = 10.0, 2.0
 LISTED_VALUES = 6
 
 
@@ -26,10 +27,29 @@ def open_display(quiet: bool) -> Iterator[Display]:
         with _live() as display:
             yield display
     else:
-        yield _log()
+        yield log_display()
 
 
-def _log() -> Display:
+def also_in_file(display: Display, path: Path) -> Display:
+    """Keep the latest status in a file, for `tnsim status`."""
+    last = -math.inf
+
+    def status(text: str, fraction: float | None) -> None:
+        nonlocal last
+        display.status(text, fraction)
+        if time.monotonic() - last >= FILE_SECONDS:
+            last = time.monotonic()
+            with contextlib.suppress(OSError):
+                path.write_text(_with_fraction(text, fraction), encoding="utf-8")
+
+    return Display(display.say, status)
+
+
+def _with_fraction(text: str, fraction: float | None) -> str:
+    return text if fraction is None else f"{text} ({fraction:.0%})"
+
+
+def log_display() -> Display:
     last = time.monotonic()
 
     def say(text: str) -> None:
@@ -40,7 +60,7 @@ def _log() -> Display:
         nonlocal last
         if time.monotonic() - last >= LOG_SECONDS:
             last = time.monotonic()
-            say(text if fraction is None else f"{text} ({fraction:.0%})")
+            say(_with_fraction(text, fraction))
 
     return Display(say, status)
 

@@ -18,9 +18,9 @@ from tnsim.methods.states import State
 from tnsim.model.observables import Survey
 from tnsim.runs import signals
 from tnsim.runs.checkpoint import Record, read_record, read_work, write_checkpoint
-from tnsim.runs.config import Config, Overrides, Source, parse_config, read_source
+from tnsim.runs.config import Config
 from tnsim.runs.container import read_container
-from tnsim.runs.display import Display, open_display, with_error
+from tnsim.runs.display import Display, also_in_file, with_error
 from tnsim.runs.files import locked, read_json, write_json
 from tnsim.runs.history import History, columns
 from tnsim.runs.identity import check_same_run
@@ -36,7 +36,8 @@ class Driver:
     """Between stages it holds a `state`, and inside one a `position`. Either can be saved at any moment."""
 
     def __init__(self, job: Job, folder: Path, display: Display, record: Record, held: State | Position) -> None:
-        self.job, self.folder, self.display, self.record, self.held = job, folder, display, record, held
+        self.job, self.folder, self.record, self.held = job, folder, record, held
+        self.display = also_in_file(display, folder / "progress.txt")
         self.history = History(folder / "history.csv", record.history)
         self.unsaved = not (folder / "state.h5").exists()
         self.save_cost, self.saved_at = 0.0, time.monotonic()
@@ -167,6 +168,7 @@ class Driver:
         record.seconds["total"] = time.monotonic() - self.began
         report = finished_report(self.job, record, self.state(), found)
         write_json(result, report)
+        (self.folder / "progress.txt").unlink(missing_ok=True)
         return report
 
 
@@ -181,7 +183,7 @@ def _resume(job: Job, folder: Path) -> tuple[Record, State | Position]:
 
 
 def run_config(
-    config: Config, folder: Path, display: Display, stop: Callable[[], bool] = lambda: False
+    config: Config, folder: Path, display: Display, stop: Callable[[], bool] = lambda: False, patience: float = 0.5
 ) -> dict[str, Any]:
     """Run or resume one configuration. Raises `StoppedError` after saving, if a signal or `stop` asks."""
     settings, began = config.run, time.monotonic()
@@ -195,11 +197,11 @@ def run_config(
             settings.memory,
             settings.threads,
             settings.precision,
-            lambda: bool(signals.received) or out_of_time() or stop(),
+            stop=lambda: bool(signals.received) or out_of_time() or stop(),
         ):
             job = build_job(config)
             start = None if (folder / "state.h5").exists() else job.start()  # a bad start leaves no folder behind
-            with locked(folder):
+            with locked(folder, patience):
                 resuming = (folder / "state.h5").exists()
                 if resuming:
                     driver = Driver(job, folder, display, *_resume(job, folder))
@@ -221,16 +223,3 @@ def run_config(
             f"out of memory ({error}). The checkpoint in {folder} is good. Set run.memory to what is really free, "
             "or lower bond_dim or chi."
         ) from None
-
-
-def default_folder(source: Source) -> Path:
-    return Path("runs", Path(source).stem if isinstance(source, str | os.PathLike) else "run")
-
-
-def run(
-    config: Source, out: str | os.PathLike[str] | None = None, overrides: Overrides = (), quiet: bool = False
-) -> dict[str, Any]:
-    """Run a configuration, given as a path or a mapping, or resume it. Returns the content of result.json."""
-    parsed = parse_config(*read_source(config, overrides))
-    with signals.listening(), open_display(quiet) as display:
-        return run_config(parsed, default_folder(config) if out is None else Path(out).expanduser(), display)

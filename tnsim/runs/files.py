@@ -43,16 +43,28 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, patience: float = 0.5, name: str = ".lock") -> Iterator[None]:
     """Make the folder, and keep other runs out of it. The system frees the lock if this process dies."""
     import filelock
 
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        held = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+        held = filelock.FileLock(folder / name).acquire(timeout=patience)
     except filelock.Timeout:
         raise InputError(f"another run is using {folder}. Wait for it to end, or choose another --out.") from None
     except OSError as error:
         raise InputError(f"cannot write to the folder {folder}: {error.strerror}. Choose another --out.") from None
     with held:
         yield
+
+
+def is_locked(folder: Path) -> bool:
+    import filelock
+
+    try:
+        with (
+            filelock.FileLock(folder / ".lock", timeout=0) if (folder / ".lock").exists() else contextlib.nullcontext()
+        ):
+            return False
+    except OSError as error:  # a folder that is only readable gives no answer
+        return isinstance(error, filelock.Timeout)

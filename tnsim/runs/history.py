@@ -24,12 +24,17 @@ def columns(results: Mapping[str, Mapping[str, Any]]) -> Row:
     return row
 
 
+def _cell(value: Any) -> Any:
+    """Text stays text: a spreadsheet would run what begins like a formula."""
+    return "'" + value if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
+
+
 def csv_text(names: Sequence[str], rows: Iterable[Row], header: bool = True) -> bytes:
     text = io.StringIO()
     writer = csv.DictWriter(text, names, lineterminator="\n")
     if header:
         writer.writeheader()
-    writer.writerows(rows)
+    writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows)
     return text.getvalue().encode()
 
 

@@ -39,6 +39,7 @@ def finished_report(job: Job, record: Record, state: State, found: Measurement) 
     tail = {
         "status": "done",
         "warnings": [*job.doubts(), *doubts, *found.warnings],
+        "convergence": found.convergence,
         "results": {name: result.plain() for name, result in found.items()},
     }
     return head | unfinished_report(job, record) | tail
@@ -47,5 +48,11 @@ def finished_report(job: Job, record: Record, state: State, found: Measurement) 
 def is_current(report: dict[str, Any], job: Job, record: Record) -> bool:
     """Whether an earlier result is the answer to this job, so that nothing needs measuring again."""
     expected = unfinished_report(job, record)
-    same = all(report.get(key) == expected[key] for key in ("config", "version", "start", "stages", "device"))
-    return same and report.get("status") == "done"
+    config = report.get("config", {})
+    # Threads, time limits and the like change no result.
+    asked = [(own.get("measure"), own.get("run", {}).get("precision")) for own in (config, expected["config"])]
+    roomier = report.get("warnings") and config.get("run", {}).get("memory") != job.config.run.memory
+    same = all(
+        report.get(key) == expected[key] for key in ("version", "start", "stages", "device", "hamiltonian", "sites")
+    )
+    return same and asked[0] == asked[1] and not roomier and report.get("status") == "done"

@@ -1,0 +1,1 @@
+"""Many runs, and many machines: sweeps, cost estimates, MPI and Slurm."""
