@@ -194,4 +194,4 @@ def measurement_costs(state: Peps, survey: Survey, spec: ContractionSpec) -> dic
     name, work = (
         ("bp", 3000 * held + 3e7 * state.lattice.sites) if state.bond_dim > 1 else ("exact", 1e6 * state.lattice.sites)
     )
-    return {"contraction": name, "chi": None, "work": work, "likely": 3 * held, "most": 3 * held}
+    return {"contraction": name, "chi": None, "work": work, "likely": 5 * held, "most": 5 * held}

@@ -17,7 +17,7 @@ from tnsim.peps.state import PHYS
 from tnsim.peps.strips import make_strip, read_strip
 
 Boundaries = dict[tuple[int, int, int], Boundary]  # by direction, way and the row just passed
-HEAVY_WORK = 9e5  # multiplications a step, Python's 6e5 included
+HEAVY_WORK = 8e5  # multiplications a step, Python's 6e5 included
 
 
 @dataclass(frozen=True)
@@ -112,8 +112,14 @@ class BoundaryContraction:
     def work(self, chi: int) -> float:
         """About the multiplications that `read` takes, with Python's share counted at their rate."""
         wide, link, counts = self._loads
-        size = np.minimum(link, chi)
-        return float((counts * (size**2 * wide * (size + 2 * max(self.kets.dims, default=1) ** 2) / 2 + 6e5)).sum())
+        size, d = np.minimum(link, chi), self.kets.tensors[0].size(PHYS)
+        ket = d * float(max(self.kets.dims, default=1)) ** self._vertical_legs
+        return float((counts * (size**2 * wide * (size + ket) * self._vertical_legs / 4 + 6e5)).sum())
+
+    @cached_property
+    def _vertical_legs(self) -> int:
+        """Of a site in the bulk: 2 on a square lattice, and 1 on a hexagonal one."""
+        return max(max(map(len, self.kets.lattice.incident)) - 2, 1)
 
     def memory(self, chi: int, threads: int) -> float:
         """Bytes for the boundaries, those of the last chi, and each thread's largest step."""
@@ -122,7 +128,9 @@ class BoundaryContraction:
         entries = np.minimum(link, chi) ** 2 * wide
         stored = entries[counts == 9].sum() / max(self.kets.dims, default=1) ** 2
         row = 2 * (1 + d * d) * max(map(len, self.directions[-1].sites)) / max(self.kets.dims, default=1) ** 2
-        return float(width * (stored + threads * entries.max() * (2 * d * d + d + row)))
+        return float(
+            width * (stored + threads * entries.max() * ((2 * d * d + d) * min(self._vertical_legs + 0.3, 2) / 2 + row))
+        )
 
     def is_heavy(self, chi: int) -> bool:
         """Whether arithmetic takes most of the time, so that threads and single precision help."""

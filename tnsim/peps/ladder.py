@@ -20,9 +20,10 @@ MARGINS, LEAST_SHARE = {1: (4.0,), 2: (2.5, 0.8)}, {1: 0.35, 2: 0.06}
 SLOWEST = 0.9  # the largest r
 SCATTER = 0.5  # no single value counts as better than this share of the typical error
 
-# Rounding in single precision, at about twice what was seen: of a value relative to its bound, by `Rung.single`,
-SINGLE_VALUE, SINGLE_LOG_NORM = (0.0, 1e-7, 8e-7), 2e-7  # and of the log norm for each site
-SINGLE_AFTER_TAIL = (1e-6, 1e-4)  # the last chi's tail for each site, from which each level loses nothing that counts
+# Rounding in single precision by `Rung.single`, at about twice what was seen, relative to a value's bound:
+SINGLE_SCATTER, SINGLE_SPREAD = (0.0, 1.5e-7, 1e-6), (0.0, 2e-8, 2e-7)
+SINGLE_LOG_NORM = 2e-7  # for each site
+SINGLE_AFTER_TAIL = (1e-6, 3e-4)  # the last chi's tail for each site, from which each level loses nothing that counts
 
 
 def chis_up_to(chi: int) -> list[int]:
@@ -40,7 +41,8 @@ def growing_chis(first: int, last: int) -> list[int]:
 def estimate(rungs: Sequence[Rung], questions: Questions) -> Reading:
     """The last rung's reading."""
     last, earlier = rungs[-1], rungs[-2:-4:-1]
-    shifts, scatter, spread = [], 0.0 * questions.bounds, SINGLE_VALUE[last.single] * questions.bounds
+    shifts: list[np.ndarray] = []
+    scatter, spread = (table[last.single] * questions.bounds for table in (SINGLE_SCATTER, SINGLE_SPREAD))
     norm_error = float(np.std(last.log_norms))
     if not last.exact and (not earlier or last.chi < SMALLEST_TRUSTED):
         norm_error, spread = math.inf, spread + 1e100
@@ -49,7 +51,7 @@ def estimate(rungs: Sequence[Rung], questions: Questions) -> Reading:
         shares = [margin * ratio / (1 - ratio) for margin, ratio in zip(MARGINS[len(earlier)], ratios)]
         shares[0] = max(shares[0], LEAST_SHARE[len(earlier)])
         shifts = [share * (last.values - rung.values) for share, rung in zip(shares, earlier)]
-        scatter = SCATTER * questions.typical(shifts[0])
+        scatter = scatter + SCATTER * questions.typical(shifts[0])
         gaps = [share * np.abs(last.log_norms - rung.log_norms).mean() for share, rung in zip(shares, earlier)]
         norm_error = max(
             norm_error, *gaps, (1 if last.values.size else 4) * ratios[0] * last.tail
@@ -63,7 +65,7 @@ def estimate(rungs: Sequence[Rung], questions: Questions) -> Reading:
 def _single(contraction: BoundaryContraction, chi: int, rungs: Sequence[Rung], tolerance: float) -> int:
     """How much of a rung runs in single precision: twice as fast, and harmless while truncation loses much more."""
     precision = resources().precision
-    if precision != "auto" or tolerance < SINGLE_VALUE[2] or not contraction.is_heavy(chi):
+    if precision != "auto" or tolerance < SINGLE_SCATTER[2] or not contraction.is_heavy(chi):
         return 2 * (precision == "single")
     tail = rungs[-1].tail / contraction.kets.lattice.sites if rungs else math.inf
     return sum(tail > least for least in SINGLE_AFTER_TAIL)

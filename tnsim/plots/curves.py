@@ -39,7 +39,9 @@ def history_figure(rows: Sequence[dict[str, str]], methods: Sequence[str]) -> Fi
             if name + ERROR in table:
                 error = table[name + ERROR][stages == stage]
                 own.fill_between(x, y - error, y + error, color=line.get_color(), alpha=0.25, linewidth=0)
-        own.set(xlabel=clock, ylabel=label(name), yscale="log" if name == "discarded_weight" else "linear")
+        own.set(xlabel=clock, ylabel=label(name))
+        if name == "discarded_weight":
+            own.set_yscale("log", nonpositive="mask")
         if name == "bond_dim":
             own.yaxis.set_major_locator(MaxNLocator(integer=True))
     if stages.max():
@@ -85,6 +87,7 @@ def _samples(report: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _draw_series(axes: Any, samples: Sequence[dict[str, Any]], key: str, name: str, to_x: Any = None) -> None:
     """A curve against `key` for each value of the other keys. Hollow marks are not converged."""
+    title = label(name)
     series: dict[str, list[dict[str, Any]]] = {}
     for sample in samples:
         if key in sample["values"] and name in sample["results"]:
@@ -101,7 +104,9 @@ def _draw_series(axes: Any, samples: Sequence[dict[str, Any]], key: str, name: s
             np.array([sample["results"][name][part] for sample in members])
             for part in ("value", "contraction_error", "contraction_converged")
         )
-        line = axes.errorbar(x, y, error, label=str(Point(json.loads(others_text))) or None)[0]
+        if to_x and len(series) > 1:  # far apart, the curves would all look flat
+            y, title = y - y[np.argmin(x)], "energy per site − at largest D"
+        line = axes.errorbar(x, y, error, label=label(str(Point(json.loads(others_text)))) or None)[0]
         axes.plot(
             np.array(x)[~good],
             y[~good],
@@ -111,9 +116,9 @@ def _draw_series(axes: Any, samples: Sequence[dict[str, Any]], key: str, name: s
             markerfacecolor="white",
             zorder=3,
         )
-    axes.set(xlabel=key.rpartition(".")[2], ylabel=label(name))
-    if 1 < len(series) <= 8:
-        axes.legend()
+    axes.set(xlabel=label(key.rpartition(".")[2]), ylabel=title)
+    if 1 < len(series) <= 14:
+        axes.legend(fontsize="x-small" if len(series) > 5 else None, ncols=1 + (len(series) > 7))
 
 
 def sweep_figures(report: dict[str, Any]) -> Iterator[tuple[str, Figure]]:

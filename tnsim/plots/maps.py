@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from tnsim.model.lattices import Lattice
-from tnsim.plots.style import COLOURS
+from tnsim.plots.style import COLOURS, label
 
 NUMBERED_UP_TO = 600  # sites
 
@@ -63,7 +63,9 @@ def lattice_figure(lattice: Lattice) -> Figure:
             *position, str(site), ha="center", va="center_baseline", size=unit * 0.62 / max(len(str(lattice.sites)), 2)
         )
     if any(colours):
-        handles = [Line2D([], [], color=colour, linewidth=3, label=name) for name, colour in colours.items() if name]
+        handles = [
+            Line2D([], [], color=colour, linewidth=3, label=label(name)) for name, colour in colours.items() if name
+        ]
         figure.legend(handles=handles, title="bonds", loc="outside right center")  # type: ignore[call-overload, unused-ignore]
     return figure
 
@@ -72,7 +74,9 @@ def values_figure(lattice: Lattice, name: str, result: dict[str, Any]) -> Figure
     """For a result with one value at each of some sites, or of some pairs."""
     values, places = np.array(result["value"]), np.array(result["at"])
     doubt = "" if result["contraction_converged"] else ", not converged"
-    figure, axes, positions, segments, unit = _canvas(lattice, f"{name}  (± {result['contraction_error']:.0e}{doubt})")
+    figure, axes, positions, segments, unit = _canvas(
+        lattice, f"{label(name)}  (± {result['contraction_error']:.0e}{doubt})"
+    )
     scale: dict[str, Any]
     if values.min() < 0 < values.max() or np.ptp(values) < 1e-9:
         scale = {"cmap": "RdBu_r", "norm": Normalize(-np.abs(values).max() - 1e-12, np.abs(values).max() + 1e-12)}

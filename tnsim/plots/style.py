@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#444444"]  # Okabe and Ito
 STYLE: dict[Any, Any] = {
     "font.size": 13,
-    "axes.prop_cycle": cycler(color=COLOURS) + cycler(marker=list("osD^v<>")),
+    "axes.prop_cycle": cycler(color=COLOURS * 2) + cycler(marker=list("osD^v<>" + "PX*hpd8")),
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
@@ -18,7 +18,6 @@ STYLE: dict[Any, Any] = {
     "lines.markersize": 5,
     "errorbar.capsize": 3,
     "savefig.dpi": 160,
-    "text.parse_math": False,  # names are the user's text
 }
 
 
@@ -30,4 +29,4 @@ def panels(count: int, columns: int = 3) -> tuple[Figure, list[Any]]:
 
 
 def label(name: str) -> str:
-    return name.replace("_", " ")
+    return name.replace("_", " ").replace("$", r"\$")  # a user's name is text, not a formula

@@ -22,7 +22,7 @@ from tnsim.runs.config import Config, parse_config
 from tnsim.runs.job import Job, build_job
 from tnsim.studies.points import Study
 
-PROCESS_BYTES, SITE_BYTES = 125 * 2**20, 13_000  # Python with its libraries, and its objects for each site
+PROCESS_BYTES, SITE_BYTES = 108 * 2**20, 24_000  # Python with its libraries, and its objects for each site
 EVOLVING_COPIES = 6.0  # of the tensors: a layer's inputs and outputs, or a checkpoint's
 CONVERGING_STEPS = 150  # typical, for one dt
 SAMPLED_POINTS = 24
@@ -123,7 +123,9 @@ def run_costs(config: Config) -> dict[str, Any]:
             }
             bond_dim = None
         base, threads = PROCESS_BYTES + SITE_BYTES * lattice.sites, resources().threads
-    measure_seconds = _slowness() * found["work"] / 1.2e10 * (1 + 2 * is_complex) / (1 + 0.5 * min(threads - 1, 3))
+    measure_seconds = (
+        _slowness() * found["work"] / 1.3e10 * (1 + 2 * is_complex) / (1 + 0.5 * min(threads - 1, 3)) + 0.1
+    )
     rows = sum(steps) / config.measure.every if config.measure.every else 0
     return {
         "sites": lattice.sites,
