@@ -75,6 +75,8 @@ def job_script(
     costs: dict[str, Any],
 ) -> str:
     """`chains` counts a sweep's independent parts, and `costs` are those of its costliest run."""
+    if "\\" in str(folder):
+        raise InputError(f"Slurm cannot write its log into {folder}, which has a backslash. Choose another --out.")
     tasks = min(chains, spec.array_size) if spec.ranks == 1 else 0
     share = math.ceil(chains / (tasks or max(spec.ranks - 1, 1))) or 1
     seconds = spec.time or min(max(3 * share * costs["likely_seconds"], 600), 12 * 3600)
@@ -84,7 +86,7 @@ def job_script(
     options = [
         f"--job-name={_one_line(config.stem)}",
         f"--chdir={_one_line(str(folder))}",
-        f"--output=slurm-{'%A_%a' if tasks else '%j'}.log",
+        f"--output={str(folder).replace('%', '%%')}/slurm-{'%A_%a' if tasks else '%j'}.log",
         "--open-mode=append",
         f"--time={_clock(seconds)}",
         f"--ntasks={spec.ranks}",
