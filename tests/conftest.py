@@ -27,7 +27,7 @@ def strict_device():
 
     return Device(
         name="gpu",
-        xp=xp,
+        namespace=xp,
         to_host=lambda array: np.asarray(array.to_device(xp.Device("CPU_DEVICE"))),
         qr_r=lambda matrix: xp.linalg.qr(matrix).R,
         svd=functools.partial(xp.linalg.svd, full_matrices=False),

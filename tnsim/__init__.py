@@ -7,8 +7,9 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that `tnsim --help` does not wait for NumPy.
 _HOMES = {
-    "engine": ("Tensor", "compile_network", "contract", "contract_scaled", "tensor", "using"),
+    "engine": ("Tensor", "compile_network", "contract", "contract_scaled", "eigh", "qr", "svd", "tensor", "using"),
     "errors": ("InputError", "NumericalError", "StoppedError", "TnsimError", "TooLargeError"),
+    "methods.differentiable": ("apply_gate", "expectation", "gate", "value_and_grad"),
     "methods.measurement": ("measure",),
     "methods.stages": ("evolve",),
     "methods.states": ("peps_state", "start_state", "to_dense"),
@@ -20,8 +21,9 @@ _HOMES = {
 __all__ = sorted(name for names in _HOMES.values() for name in names)
 
 if TYPE_CHECKING:
-    from tnsim.engine import Tensor, compile_network, contract, contract_scaled, tensor, using
+    from tnsim.engine import Tensor, compile_network, contract, contract_scaled, eigh, qr, svd, tensor, using
     from tnsim.errors import InputError, NumericalError, StoppedError, TnsimError, TooLargeError
+    from tnsim.methods.differentiable import apply_gate, expectation, gate, value_and_grad
     from tnsim.methods.measurement import measure
     from tnsim.methods.stages import evolve
     from tnsim.methods.states import peps_state, start_state, to_dense

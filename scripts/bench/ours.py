@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 
 import tnsim
-from bench.side import DT, STEPS, best, least_chi, once, peak, serve
+from bench.side import ANGLES, DT, STEPS, best, least_chi, once, peak, serve
 from tnsim.engine import contraction
 from tnsim.peps.beliefs import balanced, propagate
 from tnsim.peps.kets import kets_of
@@ -21,7 +21,7 @@ def _costs(work):
     counts, multiply = [], contraction.multiply
 
     def counted(xp, product, a, b):
-        counts.append(2 * math.prod(product.shape) * product.shapes[0][-1])
+        counts.append(2 * math.prod(product.shape) * a.shape[-1])
         return multiply(xp, product, a, b)
 
     with mock.patch.object(contraction, "multiply", counted):
@@ -110,6 +110,41 @@ def beliefs(request, inputs):
     return best(log_norm) | _costs(log_norm)
 
 
+def kicked_ising(request, inputs):
+    gates = [{"gate": "rx", "angle": math.pi / 4}, {"gate": "rzz", "angle": -math.pi / 2}]
+
+    def mean_z():
+        lattice = tnsim.lattice("graph", bonds=inputs.pairs)
+        model = tnsim.hamiltonian(lattice, "custom", terms={"op": "Z"})
+        state = tnsim.evolve(
+            tnsim.start_state(lattice, "up"), model, "circuit", gates=gates, repeat=5, bond_dim=32
+        ).state
+        return tnsim.measure(state, model, contraction="bp")["energy_per_site"].value
+
+    return best(mean_z) | _costs(mean_z)
+
+
+def circuit_gradient(request, inputs):
+    lattice = tnsim.lattice(request.kind, request.size)
+    model, start = tnsim.hamiltonian(lattice, "ising"), tnsim.start_state(lattice, "plus", kind="dense")
+
+    def energy(angles):
+        state = start
+        for zz, x in angles:
+            for pair in lattice.pairs:
+                state = tnsim.apply_gate(state, "rzz", pair, zz)
+            for site in range(lattice.sites):
+                state = tnsim.apply_gate(state, "rx", site, x)
+        return tnsim.expectation(state, model)
+
+    def gradient():
+        return tnsim.value_and_grad(energy)(ANGLES)[1]
+
+    result = best(gradient)
+    note = f"{result['seconds'] / best(lambda: energy(ANGLES))['seconds']:.1f} times the value's cost"
+    return result | {"flops": 0, "peak": peak(gradient), "note": note}
+
+
 def _using(job):
     def run(request, inputs):
         with tnsim.using(device=request.device, threads=request.threads):
@@ -119,4 +154,18 @@ def _using(job):
 
 
 if __name__ == "__main__":
-    serve({job.__name__: _using(job) for job in (simple_update, boundary, exact_energy, exact_norm, growth, beliefs)})
+    serve(
+        {
+            job.__name__: _using(job)
+            for job in (
+                simple_update,
+                boundary,
+                exact_energy,
+                exact_norm,
+                growth,
+                beliefs,
+                kicked_ising,
+                circuit_gradient,
+            )
+        }
+    )

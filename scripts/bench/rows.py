@@ -60,7 +60,16 @@ def all_rows(other: bool, device: str) -> list[Row]:
 
     def add(name, job, target, agree, kind, size, bond_dim, **settings):
         prepare = functools.partial(write_inputs, kind=kind, size=size, bond_dim=bond_dim, reference=job == "boundary")
-        rows.append(Row(f"{name}, {kind} {size[0]}x{size[1]}, D = {bond_dim}", job, target, agree, prepare, settings))
+        rows.append(
+            Row(
+                f"{name}, {kind} {size[0]}x{size[1]}" + f", D = {bond_dim}" * (bond_dim > 1),
+                job,
+                target,
+                agree,
+                prepare,
+                settings,
+            )
+        )
 
     square, hexagonal = ("square", (9, 13) if other else (10, 10)), ("hexagonal", (7, 10) if other else (8, 8))
     if device == "gpu":
@@ -99,4 +108,16 @@ def all_rows(other: bool, device: str) -> list[Row]:
     for lattice in (square, hexagonal):
         add("belief propagation to 1e-8", "beliefs", 5, 1e-6, *lattice, 4)
         add("belief propagation to 1e-8", "beliefs", 2, 1e-6, *lattice, 8)
+    add(
+        "5 kicks of the Ising circuit at D = 32, and mean Z",
+        "kicked_ising",
+        5,
+        1e-7,
+        "heavy_hex",
+        (4, 6) if other else (5, 5),
+        1,
+    )
+    add(
+        "circuit gradient, 3 layers, repeated", "circuit_gradient", 2, 1e-8, "hexagonal", (2, 4) if other else (2, 3), 1
+    )
     return rows

@@ -11,6 +11,7 @@ import numpy as np
 
 CHIS = (4, 6, 8, 10, 12, 14, 16, 18, 20, 24, 28, 32, 36, 40, 48, 56, 64, 80, 96, 128, 160, 192, 256)
 DT, STEPS = 0.05, 20
+ANGLES = np.array([[0.4, 0.9], [0.7, 0.5], [0.2, 0.3]])  # of rzz and rx, in each layer of a circuit
 
 
 def read_inputs(request):

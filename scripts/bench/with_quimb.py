@@ -9,7 +9,7 @@ import quimb.tensor as qtn
 import scipy.linalg
 from quimb.tensor.belief_propagation import D2BP
 
-from bench.side import CHIS, DT, STEPS, best, least_chi, once, peak, serve
+from bench.side import ANGLES, CHIS, DT, STEPS, best, least_chi, once, peak, serve
 
 SPINS = np.array([[[0, 1], [1, 0]], [[0, -1j], [1j, 0]], [[1, 0], [0, -1]]]) / 2
 EXCHANGE = sum(np.kron(spin, spin) for spin in SPINS).real
@@ -180,5 +180,63 @@ def beliefs(request, inputs):
     return min(results, key=lambda result: result["seconds"]) | {"peak": peak(log_norm)}
 
 
+def kicked_ising(request, inputs):
+    sites = range(len(inputs.tensors))
+
+    def mean_z():
+        network = qtn.TN_from_edges_and_fill_fn(
+            lambda shape: np.eye(2, dtype=complex)[0].reshape(shape), inputs.pairs, 1, phys_dim=2
+        )
+        gauges, rx = {}, scipy.linalg.expm(-1j * math.pi / 4 * SPINS[0])
+        rzz = scipy.linalg.expm(1j * math.pi * np.kron(SPINS[2], SPINS[2]))
+        for _ in range(5):
+            for site in sites:
+                network.gate_(rx, site, contract=True)
+            for pair in inputs.pairs:
+                network.gate_simple_(rzz, pair, gauges, max_bond=32, cutoff=1e-12, cutoff_mode="rel")
+        terms = {(site,): 2 * SPINS[2] for site in sites}
+        return network.compute_local_expectation_cluster(terms, gauges=gauges, max_distance=0).real / len(sites)
+
+    return best(mean_z) | {"peak": peak(mean_z)}
+
+
+def circuit_gradient(request, inputs):
+    import torch
+
+    torch.set_num_threads(1)
+    sites, search = range(len(inputs.tensors)), cotengra.ReusableRandomGreedyOptimizer(max_repeats=32, parallel=False)
+    bits = 1 - 2 * (np.arange(2 ** len(sites))[:, None] >> np.arange(len(sites))[::-1] & 1)
+    diagonal = torch.tensor(-sum(bits[:, a] * bits[:, b] for a, b in inputs.pairs))
+    plus = qtn.MPS_product_state([np.ones(2, dtype=complex) / 2**0.5 for _ in sites])
+    plus.apply_to_arrays(torch.tensor)
+
+    def gradient():
+        angles, circuit = torch.tensor(ANGLES, requires_grad=True), qtn.Circuit(psi0=plus)
+        for zz, x in angles:
+            for pair in inputs.pairs:
+                circuit.apply_gate("RZZ", params=[zz], qubits=pair, contract=False)
+            for site in sites:
+                circuit.apply_gate("RX", params=[x], qubits=[site])
+        vector = circuit.psi.to_dense([f"k{site}" for site in sites], optimize=search)  # far faster than term by term
+        (abs(vector.reshape(-1)) ** 2 * diagonal).sum().backward()
+        return angles.grad.numpy()
+
+    return best(gradient) | {"peak": peak(gradient), "note": "quimb through one state vector, with a stored path"}
+
+
 if __name__ == "__main__":
-    serve({job.__name__: job for job in (simple_update, boundary, exact_energy, exact_norm, growth, beliefs)})
+    serve(
+        {
+            job.__name__: job
+            for job in (
+                simple_update,
+                boundary,
+                exact_energy,
+                exact_norm,
+                growth,
+                beliefs,
+                kicked_ising,
+                circuit_gradient,
+            )
+        }
+    )

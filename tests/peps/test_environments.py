@@ -85,6 +85,10 @@ def test_belief_propagation_is_exact_on_a_forest_and_on_one_loop():
     assert found["log_norm"].value == pytest.approx(np.log(np.linalg.norm(vector)), abs=1e-9)
 
 
+def test_belief_propagation_joins_the_ends_of_a_bond_of_size_one():
+    assert_exact(random_state(lattice("chain", 5, boundary="periodic"), [1, 2, 3, 2, 2]), contraction="bp")
+
+
 def test_a_lopsided_gauge_does_not_mislead_the_boundary():
     square, random = lattice("square", [5, 5]), np.random.default_rng(1)
     fair = random_state(square, [2], offset=1.5, is_complex=False)

@@ -146,3 +146,22 @@ def test_bonds_that_outgrow_the_budget_are_refused():
     square = lattice("square", [4, 4])
     with tnsim.using(memory="1 MiB"), pytest.raises(tnsim.TooLargeError, match="bond_dim"):
         evolve(start_state(square, "neel"), hamiltonian(square, "heisenberg"), time=1, bond_dim=1000)
+
+
+def test_strong_fields_do_not_hide_an_unconverged_bond():
+    chain = lattice("chain", 4)
+    model = hamiltonian(chain, "heisenberg", J=[0, 0, 1], hz=[1e6, -1e6, 0, 0])
+    with pytest.warns(UserWarning, match="not converged"):
+        evolve(start_state(chain, "neel"), model, bond_dim=2, max_steps=20)
+
+
+def test_a_cat_state_survives_the_start_of_a_stage_and_its_loss_is_reported():
+    square = lattice("square", [3, 3])
+    tensors = [np.zeros([2] * (1 + len(bonds))) for bonds in square.incident]
+    for array in tensors:
+        array.flat[0], array.flat[-1] = 1, 0.97
+    cat, model = tnsim.peps_state(square, tensors), hamiltonian(square, "ising", J=0)
+    for time in (0, 0.1):
+        assert distance(evolve(cat, model, "real_time", time=time, dt=0.1, bond_dim=8).state, vector_of(cat)) < 1e-10
+    with pytest.warns(UserWarning, match="cat state"):
+        evolve(cat, model, "real_time", time=3, dt=0.1, bond_dim=8)

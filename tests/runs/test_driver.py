@@ -232,3 +232,16 @@ def test_a_file_as_people_type_it(tmp_path):
     (tmp_path / "typed.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     report = tnsim.run(tmp_path / "typed.yaml", tmp_path / "out", ["stages.0.time=0.25"])
     assert report["results"]["energy"]["value"] == pytest.approx(-0.25 - np.tanh(0.75) / 2)
+
+
+@pytest.mark.parametrize(("time", "doubtful"), [(0.05, False), (1, True)])
+def test_a_norm_that_drifts_in_real_time_is_reported(tmp_path, time, doubtful):
+    config = {
+        "lattice": {"kind": "square", "size": [3, 2], "boundary": "cylinder"},
+        "model": "heisenberg",
+        "state": {"start": "neel"},
+        "stages": {"method": "real_time", "time": time, "dt": 0.05, "bond_dim": 8},
+    }
+    report = tnsim.run(config, tmp_path)
+    assert (abs(report["results"]["energy"]["value"] + 2.5) > 0.01) == doubtful
+    assert any("log_norm should have stayed" in text for text in report["warnings"]) == doubtful

@@ -105,6 +105,23 @@ def test_a_walk_starts_each_point_from_the_last(tmp_path):
     )
 
 
+def test_walks_both_ways_can_be_extended(tmp_path):
+    grids = [{"model.J": values, "walk": "model.J"} for values in ([1, 3], [3, 1])]
+    sweep(grids, tmp_path)
+    report = sweep(grids, tmp_path, stages=DIMER["stages"] * 2)
+    expected = [dimer_energy(1, 2), dimer_energy(3, 7 / 3), dimer_energy(3, 2), dimer_energy(1, 5)]
+    assert [point["results"]["energy"]["value"] for point in report["points"]] == pytest.approx(expected)
+
+
+def test_outdated_points_are_not_done_and_another_study_is_kept_out(tmp_path):
+    sweep({"model.J": [1, 2]}, tmp_path)
+    with pytest.raises(InputError, match=r"model\.delta was"):
+        sweep({"model.J": [4]}, tmp_path, model={"kind": "heisenberg", "delta": 2})
+    with pytest.raises(tnsim.StoppedError), tnsim.using(stop=lambda: True):
+        sweep({"model.J": [1, 2]}, tmp_path, stages=[*DIMER["stages"], DIMER["stages"][0] | {"time": 1e4}])
+    assert "done" not in pandas.read_csv(tmp_path / "summary.csv")["status"].tolist()
+
+
 def test_a_disorder_average(tmp_path):
     grid = {"model.seed": {"from": 0, "to": 5, "step": 1}, "state.start": ["neel", [[0, 0]]]}
     sweep(grid, tmp_path, model={"kind": "heisenberg", "J": {"uniform": [1, 2]}})

@@ -1,5 +1,6 @@
 """A state as all of its amplitudes, and exact measurements on it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -86,9 +87,17 @@ def apply_matrix(vector: Tensor, sites: tuple[int, ...], matrix: Tensor) -> Tens
     return chain(vector, matrix).rename({~site: site for site in sites})
 
 
+def apply_array(vector: Tensor, place: Sequence[int], matrix: np.ndarray) -> Tensor:
+    stop_if_asked()
+    legs = (*[~site for site in place], *place)
+    return apply_matrix(
+        vector, tuple(place), tensor(matrix.reshape([vector.size(place[0])] * len(legs)), legs, vector.device)
+    )
+
+
 def apply_string(vector: Tensor, string: String) -> Tensor:
     for site, operator in string.items():
-        vector = apply_matrix(vector, (site,), tensor(operator, (~site, site), vector.device))
+        vector = apply_array(vector, [site], operator)
     return vector
 
 

@@ -33,7 +33,7 @@ class DenseStepper:
         room = resources().memory / vector_bytes(self.hamiltonian.lattice, self.hamiltonian.site, is_complex=True)
         return int(np.clip((room - SPARE_VECTORS) * 3 / 4, FEWEST_VECTORS, MOST_VECTORS))
 
-    def begin(self, state: Dense) -> Dense:
+    def begin(self, state: Dense, settle: bool = True) -> Dense:
         return self.load(self.save(state))  # one order in memory, so that a resumed run has the same last digits
 
     def step(self, state: Dense, factor: complex, cap: int | None) -> tuple[Dense, np.ndarray]:

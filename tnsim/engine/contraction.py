@@ -9,17 +9,21 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from tnsim.engine.device import Array, Device
-from tnsim.engine.layout import Order, Product, multiply, plan_product
+from tnsim.engine.layout import Order, Product, matrices, multiply, multiply_back, plan_product
 from tnsim.engine.limits import stop_if_asked
 from tnsim.engine.paths import TRAFFIC, Network, Path, grow_tree, in_order
-from tnsim.engine.tensors import STACK, TINY, Leg, Legs, Tensor, finite
+from tnsim.engine.tape import Tape, plain, record, tape_of
+from tnsim.engine.tensors import STACK, Leg, Legs, Tensor, finite
 from tnsim.errors import InputError
 
 RESCALE_EVERY = 8  # products; this many tensors of order 1 can neither overflow nor underflow
+KEPT_ENTRIES = 2**19  # larger intermediates take about as long to fetch from memory as to compute again
+Kept = list[tuple[Array, Array, Array]]  # for each step: its two matrices, and the factor taken out, if any
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +34,11 @@ class Plan:
     steps: tuple[tuple[int, int, Product], ...]
     legs: Order
     shape: Order
+
+    @property
+    def entries(self) -> int:
+        """Of all the intermediates together."""
+        return sum([math.prod(product.shape) for _, _, product in self.steps])
 
 
 def make_plan(network: Network, path: Path, then: Order, cheap_loops: bool) -> Plan:
@@ -52,21 +61,62 @@ def make_plan(network: Network, path: Path, then: Order, cheap_loops: bool) -> P
     return Plan(tuple(shapes), tuple(steps), legs, tuple([sizes[leg] for leg in legs]))
 
 
-def execute(plan: Plan, device: Device, arrays: list[Array], factors: list[Array] | None = None) -> Array:
-    """With `factors`, intermediates are kept near 1, and what is taken out of them is appended there."""
-    xp = device.xp
+def execute(
+    plan: Plan, xp: Any, arrays: list[Array], factors: list[Array] | None = None, kept: Kept | None = None
+) -> Array:
+    """With `factors`, intermediates are held near 1, and what is taken out of them is appended there.
+
+    `kept` receives what `execute_back` needs.
+    """
     arrays = [array if shape is None else xp.reshape(array, shape) for array, shape in zip(arrays, plan.input_shapes)]
     unscaled = [0] * len(arrays)
     for a, b, product in plan.steps:
-        arrays.append(multiply(xp, product, arrays[a], arrays[b]))
+        pair, factor = matrices(xp, product, arrays[a], arrays[b]), None
         arrays[a] = arrays[b] = None
+        arrays.append(multiply(xp, product, *pair))
         if factors is not None:
             stop_if_asked()
             unscaled.append((unscaled[a] + unscaled[b] + 1) * (unscaled[a] + unscaled[b] + 1 < RESCALE_EVERY))
             if not unscaled[-1]:
-                factors.append(xp.max(xp.abs(arrays[-1])) + TINY)
-                arrays[-1] = arrays[-1] / factors[-1]
+                factor = xp.max(xp.abs(arrays[-1]))
+                factor = xp.where(factor > 0, factor, 1.0)  # a zero can still have a gradient
+                factors.append(factor)
+                arrays[-1] = arrays[-1] / factor
+        if kept is not None:
+            kept.append((*pair, factor))
+        del pair
     return xp.reshape(arrays[-1], plan.shape)
+
+
+def execute_back(
+    plan: Plan, xp: Any, kept: Kept, gradient: Array, shapes: Sequence[Order], wanted: Sequence[bool]
+) -> list[Array]:
+    """The gradient of each wanted input, which has one of `shapes`, from that of the result."""
+    wanted = list(wanted)
+    for a, b, _ in plan.steps:
+        wanted.append(wanted[a] or wanted[b])
+    found = {len(wanted) - 1: gradient}
+    for result, (a, b, product) in reversed(list(enumerate(plan.steps, len(shapes)))):
+        left, right, factor = kept.pop()
+        if wanted[result]:
+            own = found.pop(result) if factor is None else found.pop(result) / factor
+            found[a], found[b] = multiply_back(xp, product, left, right, own, (wanted[a], wanted[b]))
+    return [xp.reshape(found[number], shape) if wanted[number] else None for number, shape in enumerate(shapes)]
+
+
+def _traced_execute(plan: Plan, xp: Any, inputs: list[Array], tape: Tape) -> Array:
+    """Once the tape is half full, intermediates are dropped, and computed again on the way back."""
+    arrays, kept = [plain(own) for own in inputs], Kept()
+    wanted = [own is not array for own, array in zip(inputs, arrays)]
+    keeping = tape.size + 32 * plan.entries < tape.budget / 2 and plan.entries < KEPT_ENTRIES
+    result = execute(plan, xp, arrays, kept=kept if keeping else None)
+
+    def back(gradient: Array) -> list[Array]:
+        if not keeping:
+            execute(plan, xp, arrays, kept=kept)
+        return execute_back(plan, xp, kept, gradient, [array.shape for array in arrays], wanted)
+
+    return record(inputs, [result], back, [own for step in kept for own in step[:2]] if keeping else arrays)[0]
 
 
 def leg_sizes(inputs: Sequence[Order], shapes: Sequence[Order], names: Sequence[Leg] | None = None) -> Order:
@@ -112,7 +162,8 @@ def chain(*tensors: Tensor, then: Legs = ()) -> Tensor:
     plan, legs = _named_plan(
         tuple([t.legs for t in tensors]), tuple([a.shape for a in arrays]), then, device.cheap_loops
     )
-    return Tensor(execute(plan, device, arrays), legs, device)
+    tape, xp = tape_of(arrays), device.namespace
+    return Tensor(_traced_execute(plan, xp, arrays, tape) if tape else execute(plan, xp, arrays), legs, device)
 
 
 @functools.lru_cache(maxsize=2**14)

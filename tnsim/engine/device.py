@@ -12,6 +12,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tnsim.engine.rules import TracedNamespace
+from tnsim.engine.tape import current_tape
 from tnsim.errors import InputError
 
 GPU_NUMBER = "TNSIM_GPU"  # an environment variable: which of the visible GPUs this process takes
@@ -24,7 +26,7 @@ class Device:
     """An array-API namespace, and the few calls that the standard lacks."""
 
     name: str
-    xp: Any
+    namespace: Any
     to_host: Callable[[Array], np.ndarray]
     qr_r: Callable[[Array], Array]  # the triangular factor alone
     svd: Callable[[Array], tuple[Array, Array, Array]]
@@ -36,6 +38,14 @@ class Device:
     memory: int | None = None  # bytes; None for the host's own memory
     count: int = 1  # of such devices on this machine
 
+    @property
+    def xp(self) -> Any:
+        return self.namespace if current_tape.get() is None else self.traced
+
+    @functools.cached_property
+    def traced(self) -> Any:
+        return TracedNamespace(self)
+
     @functools.cached_property
     def complex_types(self) -> tuple[Any, Any]:
         return self.put(np.zeros(0, np.complex64)).dtype, self.put(np.zeros(0, np.complex128)).dtype
@@ -45,7 +55,12 @@ class Device:
         return self.put(np.zeros(0, np.float32)).dtype, self.complex_types[0]
 
     def put(self, array: np.ndarray) -> Array:
-        return self.xp.asarray(array, device=self.handle)
+        return self.namespace.asarray(array, device=self.handle)
+
+    def number(self, value: Any) -> Any:
+        """A host number or array, fit for arithmetic with this device's arrays."""
+        value = np.asarray(value)
+        return self.put(value.astype(complex if value.dtype.kind == "c" else float)) if value.ndim else value.item()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return find_device, (self.name,)  # another process uses its own
@@ -76,7 +91,7 @@ _numpy = types.SimpleNamespace(
 
 CPU = Device(
     name="cpu",
-    xp=_numpy,
+    namespace=_numpy,
     to_host=np.asarray,
     qr_r=functools.partial(np.linalg.qr, mode="r"),
     svd=_numpy_svd,
@@ -98,7 +113,7 @@ def _gpu() -> Device:
     float(cupy.linalg.eigvalsh(probe @ probe)[0])
     return Device(
         name="gpu",
-        xp=xp,
+        namespace=xp,
         to_host=cupy.asnumpy,
         qr_r=functools.partial(cupy.linalg.qr, mode="r"),
         svd=functools.partial(cupy.linalg.svd, full_matrices=False),

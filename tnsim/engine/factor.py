@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from tnsim.engine.device import Array, Device
+from tnsim.engine.factor_rules import traced_eigh, traced_qr, traced_svd
+from tnsim.engine.tape import plain, tape_of
 from tnsim.engine.tensors import STACK, TINY, Leg, Legs, Tensor, finite, fuse, split
-from tnsim.errors import NumericalError, ZeroStateError
+from tnsim.errors import InputError, NumericalError, ZeroStateError
 
 # Singular values below these, relative to the largest, are zero to the working accuracy.
 PRECISE_CUTOFF = 1e-12
@@ -35,7 +37,7 @@ class Truncation:
 def _solve(device: Device, solver: Callable[[Array], Any], matrix: Array) -> Any:
     try:
         with device.checked():
-            return solver(matrix)
+            return solver(plain(matrix))
     except np.linalg.LinAlgError as error:  # CuPy raises NumPy's class too
         raise NumericalError(
             f"a decomposition of shape {tuple(matrix.shape)} failed on the {device.name}: {error}. "
@@ -47,7 +49,9 @@ def _as_matrix(
     t: Tensor, columns: Legs
 ) -> tuple[Array, Callable[[Array, Leg], Tensor], Callable[[Array, Leg], Tensor]]:
     """The matrix, and two functions that give the legs back to a left and to a right factor."""
-    sizes = t.sizes
+    sizes, columns = t.sizes, tuple(columns)
+    if not sizes.keys() >= set(columns):
+        raise InputError(f"the columns {list(columns)} must be legs of the tensor, which has {list(sizes)}.")
     rows = {leg: size for leg, size in sizes.items() if leg not in columns and leg != STACK}
     lead = (STACK,) if STACK in sizes else ()
 
@@ -73,6 +77,7 @@ def qr(t: Tensor, columns: Legs, new: Leg) -> tuple[Tensor, Tensor]:
     """An isometry Q, and R, which takes `columns`. They share the leg `new`."""
     matrix, left, right = _as_matrix(t, columns)
     q, r = _solve(t.device, t.device.xp.linalg.qr, matrix)
+    q, r = traced_qr(t.device, matrix, q, r) if tape_of([matrix]) else (q, r)
     return left(q, new), right(r, new)
 
 
@@ -99,6 +104,7 @@ def eigh(t: Tensor, columns: Legs, new: Leg) -> tuple[Tensor, Tensor]:
     """The eigenvalues of a Hermitian matrix, ascending, and its eigenvectors on the legs of its rows."""
     matrix, left, _ = _as_matrix(t, columns)
     values, vectors = _solve(t.device, t.device.xp.linalg.eigh, matrix)
+    values, vectors = traced_eigh(t.device, matrix, values, vectors) if tape_of([matrix]) else (values, vectors)
     return t.like(values, (*[STACK] * (STACK in t.legs), new)), left(vectors, new)
 
 
@@ -106,6 +112,22 @@ def eigenvalues(t: Tensor, columns: Legs, new: Leg) -> Tensor:
     """Those of `eigh`, without the vectors."""
     values = _solve(t.device, t.device.xp.linalg.eigvalsh, _as_matrix(t, columns)[0])
     return t.like(values, (*[STACK] * (STACK in t.legs), new))
+
+
+def svd(t: Tensor, columns: Legs, new: Leg, max_rank: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """U, S and V, with t = U S V up to the truncation. The rank comes from the shape and the cap, never from values.
+
+    That makes this the one to differentiate: a matrix of low rank can have a derivative of higher rank.
+    """
+    matrix, left, right = _as_matrix(t, columns)
+    u, s, v = _solve(t.device, t.device.svd, matrix)
+    rank = min(s.shape[-1], max_rank or s.shape[-1])
+    u, s, v = (
+        traced_svd(t.device, matrix, (u, s, v), rank)
+        if tape_of([matrix])
+        else (u[..., :rank], s[..., :rank], v[..., :rank, :])
+    )
+    return left(u, new), t.like(s, (*[STACK] * (STACK in t.legs), new)), right(v, new)
 
 
 def truncated_svd(t: Tensor, columns: Legs, new: Leg, max_rank: int, precise: bool = True) -> Truncation:

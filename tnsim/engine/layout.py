@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tnsim.engine.device import Array
+from tnsim.engine.rules import conjugate, unbroadcast
 
 Order = tuple[int, ...]  # legs, by number, from the slowest axis to the fastest
 
@@ -29,6 +30,7 @@ class Product:
 
     swap: bool
     permutations: tuple[Order | None, Order | None]
+    permuted: tuple[Order, Order]  # the shapes in between
     shapes: tuple[Order, Order]
     outer: bool  # nothing is summed
     shape: Order
@@ -48,13 +50,39 @@ class _Layout:
         return self.loops + (self.columns + self.rows if self.columns_first else self.rows + self.columns)
 
 
-def multiply(xp: Any, product: Product, a: Array, b: Array) -> Array:
+def matrices(xp: Any, product: Product, a: Array, b: Array) -> tuple[Array, Array]:
     if product.swap:
         a, b = b, a
     first, second = product.permutations
-    a = xp.reshape(a if first is None else xp.permute_dims(a, first), product.shapes[0])
-    b = xp.reshape(b if second is None else xp.permute_dims(b, second), product.shapes[1])
+    return (
+        xp.reshape(a if first is None else xp.permute_dims(a, first), product.shapes[0]),
+        xp.reshape(b if second is None else xp.permute_dims(b, second), product.shapes[1]),
+    )
+
+
+def multiply(xp: Any, product: Product, a: Array, b: Array) -> Array:
+    """Of the two `matrices`."""
     return xp.reshape(a * b if product.outer else a @ b, product.shape)
+
+
+def multiply_back(
+    xp: Any, product: Product, a: Array, b: Array, gradient: Array, wanted: Sequence[bool]
+) -> list[Array]:
+    """From the two `matrices` and the result's gradient: those of the two arrays, where wanted."""
+    loops = tuple(map(max, a.shape[:-2], b.shape[:-2]))
+    gradient, found = xp.reshape(gradient, (*loops, a.shape[-2], b.shape[-1])), list[Array]()
+    for side, (own, order) in enumerate(zip((a, b), product.permutations)):
+        if not wanted[side != product.swap]:
+            found.append(None)
+            continue
+        whole = conjugate(xp, a).mT @ gradient if side else gradient @ conjugate(xp, b).mT
+        shaped = xp.reshape(unbroadcast(xp, whole, own.shape), product.permuted[side])
+        found.append(
+            shaped
+            if order is None
+            else xp.permute_dims(shaped, tuple(sorted(range(len(order)), key=order.__getitem__)))
+        )
+    return found[:: -1 if product.swap else 1]
 
 
 def _adjacent(order: Order, legs: Order) -> bool:
@@ -133,15 +161,17 @@ def plan_product(a: Order, b: Order, sizes: Sequence[int], due: Mapping[int, int
         layout = min(options, key=lambda option: _cost(option, big, small, sizes, due_next))
 
     operands = [(big, layout.rows), (small, layout.columns)][:: -1 if layout.columns_first else 1]
-    permutations, shapes = [], []
+    permutations, permuted, shapes = [], [], []
     for side, (order, free) in enumerate(operands):
         matrix = (layout.summed, free) if side else (free, layout.summed)
         wanted = tuple([leg for leg in layout.loops if leg in order]) + matrix[0] + matrix[1]
         permutations.append(None if wanted == order else tuple([order.index(leg) for leg in wanted]))
+        permuted.append(tuple([sizes[leg] for leg in wanted]))
         shapes.append((*[sizes[leg] if leg in order else 1 for leg in layout.loops], *map(count, matrix)))
     return Product(
         swap=a_is_big == layout.columns_first,
         permutations=(permutations[0], permutations[1]),
+        permuted=(permuted[0], permuted[1]),
         shapes=(shapes[0], shapes[1]),
         outer=not layout.summed,
         shape=tuple([sizes[leg] for leg in layout.legs]),

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from threadpoolctl import ThreadpoolController
 
 from tnsim.engine.device import CPU, Device, find_device
+from tnsim.engine.tape import current_tape
 from tnsim.errors import StoppedError
 from tnsim.inputs.values import byte_count, one_of, whole_number
 
@@ -147,7 +148,7 @@ def parallel_map(function: Callable[[A], B], items: Iterable[A], worth_threads: 
     Small arrays hold Python's lock for most of their time, so the caller says whether threads are worth it.
     """
     items, outer = list(items), resources()
-    if not (worth_threads and outer.device.threaded and outer.threads > 1 and len(items) > 1):
+    if not (worth_threads and outer.device.threaded and outer.threads > 1 and len(items) > 1) or current_tape.get():
         return [function(item) for item in items]
     abandoned = threading.Event()
     inner = replace(outer, threads=1, stop=lambda: abandoned.is_set() or outer.stop())

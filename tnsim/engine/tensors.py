@@ -12,6 +12,7 @@ import numpy as np
 
 from tnsim.engine.device import Array, Device
 from tnsim.engine.limits import resources
+from tnsim.engine.tape import Traced, plain
 from tnsim.errors import InputError, NumericalError
 
 Leg: TypeAlias = Hashable
@@ -78,12 +79,16 @@ class Tensor:
 
     def numpy(self, legs: Sequence[Leg] | None = None) -> np.ndarray:
         """The entries on the host, with the axes in the order of `legs`. This waits for the device."""
-        array = self.device.to_host(self.data)
+        array = np.asarray(self.data) if type(self.data) is Traced else self.device.to_host(self.data)  # which refuses
         return array if legs is None else array.transpose([self.legs.index(leg) for leg in legs])
 
     def item(self) -> Any:
-        """The one entry of a tensor, as a Python number."""
-        return self.numpy().item()
+        """The one entry of a tensor, as a Python number or, under differentiation, as a traced one."""
+        return self.device.xp.reshape(self.data, ()) if type(self.data) is Traced else self.numpy().item()
+
+    def constant(self) -> "Tensor":
+        """The same numbers, through which no gradient flows."""
+        return self.like(self.data.value) if type(self.data) is Traced else self
 
     def aligned(self, legs: Legs) -> Array:
         """The data as a view that broadcasts against a tensor with these legs."""
@@ -106,16 +111,22 @@ class Tensor:
 
     # Entry by entry. The right side is a number, or a tensor with some or all of the left side's legs.
     def __mul__(self, other: "Tensor | complex") -> "Tensor":
-        return self.like(self.data * self._operand(other))
+        return Tensor(self.device.xp.multiply(self.data, self._operand(other)), self.legs, self.device)
 
     def __truediv__(self, other: "Tensor | complex") -> "Tensor":
-        return self.like(self.data / self._operand(other))
+        return Tensor(self.device.xp.divide(self.data, self._operand(other)), self.legs, self.device)
 
     def __add__(self, other: "Tensor | complex") -> "Tensor":
-        return self.like(self.data + self._operand(other))
+        return Tensor(self.device.xp.add(self.data, self._operand(other)), self.legs, self.device)
 
     def __sub__(self, other: "Tensor | complex") -> "Tensor":
-        return self.like(self.data - self._operand(other))
+        return Tensor(self.device.xp.subtract(self.data, self._operand(other)), self.legs, self.device)
+
+    def __neg__(self) -> "Tensor":
+        return self * -1
+
+    __rmul__, __radd__ = __mul__, __add__
+    __array_ufunc__ = None  # so that a NumPy number on the left defers to these
 
 
 def _rebuilt(array: np.ndarray, legs: Legs, device: Device) -> Tensor:
@@ -124,7 +135,9 @@ def _rebuilt(array: np.ndarray, legs: Legs, device: Device) -> Tensor:
 
 def tensor(array: Any, legs: Sequence[Leg] = (), device: Device | None = None) -> Tensor:
     """A tensor from host data, in double precision, on `device` or the one in use."""
-    array = np.asarray(array)
+    if type(array) is Traced and array.ndim == len(legs):
+        return Tensor(array, tuple(legs), array.tape.device)
+    array = np.asarray(plain(array))
     if array.ndim != len(legs):
         raise InputError(f"an array with {array.ndim} axes needs as many legs, but got {len(legs)}: {list(legs)}.")
     array = np.array(array, dtype=complex if array.dtype.kind == "c" else float, order="C")
@@ -152,8 +165,8 @@ def total(t: Tensor, keep: Legs = (STACK,)) -> Tensor:
 
 
 def largest(t: Tensor, keep: Legs = (STACK,)) -> Tensor:
-    """The largest magnitude over all legs but `keep`."""
-    return _summed(t, t.device.xp.abs(t.data), keep, t.device.xp.max)
+    """The largest magnitude over all legs but `keep`. It serves as a scale, and has no gradient."""
+    return _summed(t, t.device.xp.abs(plain(t.data)), keep, t.device.xp.max)
 
 
 def norm(t: Tensor) -> Tensor:
@@ -163,17 +176,24 @@ def norm(t: Tensor) -> Tensor:
         flat = xp.reshape(t.aligned((STACK, *[leg for leg in t.legs if leg != STACK])), (t.size(STACK), -1))
     else:
         flat = xp.reshape(t.data, (-1,))
-    return Tensor(xp.sqrt(abs(xp.vecdot(flat, flat))), (STACK,) * (STACK in t.legs), t.device)
+    return Tensor(xp.sqrt(xp.abs(xp.vecdot(flat, flat))), (STACK,) * (STACK in t.legs), t.device)
 
 
 def normalise(t: Tensor, by: Any = norm) -> tuple[Tensor, Tensor]:
-    """`t` over its norm (or over `largest`, which cannot overflow), and that factor. Zero stays zero."""
-    factor = by(t) + (TINY_SINGLE if t.is_single else TINY)
+    """`t` over its norm (or over `largest`, which cannot overflow), and that factor. Zero stays zero.
+
+    The factor is a constant to gradients, so it must reach a log scale or cancel in a ratio.
+    """
+    factor = by(t.constant()) + (TINY_SINGLE if t.is_single else TINY)
     return t / factor, factor
 
 
 def log(t: Tensor) -> Tensor:
     return t.like(t.device.xp.log(t.data))
+
+
+def exp(t: Tensor) -> Tensor:
+    return t.like(t.device.xp.exp(t.data))
 
 
 def sqrt(t: Tensor) -> Tensor:

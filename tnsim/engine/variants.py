@@ -17,25 +17,16 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from tnsim.engine.contraction import log_product, merge
 from tnsim.engine.layout import Order
 from tnsim.engine.limits import resources, stop_if_asked
 from tnsim.engine.paths import Network, Tree, find_slices, find_tree
 from tnsim.engine.slices import Part, least_slices, sliced_view, sum_slices
-from tnsim.engine.stacks import to_host
-from tnsim.engine.tensors import Leg, Legs, Tensor, finite, normalise
+from tnsim.engine.tensors import Leg, Tensor, normalise
 
 Node = tuple[Tensor, ...]  # tensors that enter together, such as a site's ket and bra; each of norm about 1
 Change = tuple[int, Hashable]  # a node's number, and the name of its replacement
-Changes = frozenset[Change]
-
-
-@dataclass(frozen=True)
-class Variant:
-    changes: Changes
-    legs: Legs = ()  # that its replacements leave open, in the order wanted
+Changes = frozenset[Change]  # those of one variant
 
 
 @dataclass(frozen=True)
@@ -65,26 +56,26 @@ def _network(nodes: Sequence[Node]) -> tuple[Network, list[Leg]]:
     return Network(tuple(tuple(numbers[leg] for leg in legs) for legs in outer), tuple(sizes.values())), list(sizes)
 
 
-def _schedule(tree: Tree, variants: Sequence[Variant]) -> tuple[list[tuple[Changes, ...]], list[Order]]:
+def _schedule(tree: Tree, variants: Sequence[Changes]) -> tuple[list[tuple[Changes, ...]], list[Order]]:
     """`carried` and `closed` of a plan. Variants end above a node, whose own environment can be vast."""
     count = len(tree.network.inputs)
     waiting: list[dict[int, Changes]] = [{} for _ in range(count)]
     for number, variant in enumerate(variants):
-        for change in variant.changes:
+        for change in variant:
             waiting[change[0]][number] = frozenset([change])
     closed: list[Order] = [() if count > 1 else tuple(range(len(variants)))] * count
     for pair in tree.path:
         a, b = (waiting[child] for child in pair)
         both = {**a, **b, **{number: a[number] | b[number] for number in a.keys() & b.keys()}}
-        closed.append(tuple(sorted(number for number, changes in both.items() if changes == variants[number].changes)))
-        waiting.append({number: changes for number, changes in both.items() if changes != variants[number].changes})
+        closed.append(tuple(sorted(number for number, changes in both.items() if changes == variants[number])))
+        waiting.append({number: changes for number, changes in both.items() if changes != variants[number]})
     return [tuple(dict.fromkeys(own.values())) for own in waiting], closed
 
 
 def plan_variants(
     nodes: Sequence[Node],
     replacements: Mapping[Change, Node],
-    variants: Sequence[Variant],
+    variants: Sequence[Changes],
     hints: tuple[Order, ...],
     max_work: float,
 ) -> VariantPlan:
@@ -131,7 +122,7 @@ def _one_slice(
     plan: VariantPlan,
     nodes: Sequence[Node],
     replacements: Mapping[Change, Node],
-    variants: Sequence[Variant],
+    variants: Sequence[Changes],
     fixed: dict[Leg, int],
 ) -> Part:
     if fixed:
@@ -163,7 +154,7 @@ def _one_slice(
         if branch < count:
             changed[branch] = {changes: replacements[min(changes)] for changes in plan.carried[branch]}
             for number in plan.closed[branch]:
-                results[number] = _merged(environment, replacements[min(variants[number].changes)])
+                results[number] = _merged(environment, replacements[min(variants[number])])
             continue
         a, b = plan.tree.path[branch - count]
         left, right = changed.pop(a), changed.pop(b)
@@ -174,19 +165,18 @@ def _one_slice(
             for changes in plan.carried[branch]
         }
         for number in plan.closed[branch]:
-            changes = variants[number].changes
+            changes = variants[number]
             results[number] = _merged(environment, left[changes & on_left], right[changes - on_left]) / factors[branch]
 
-    values = to_host([(results[number], variant.legs) for number, variant in enumerate(variants)])
     log_scale = log_product(root.device, [factor.data for factor in factors.values()])
-    return log_scale, [root.item(), *values]
+    return log_scale, [root, *[results[number] for number in range(len(variants))]]
 
 
 def contract_variants(
-    plan: VariantPlan, nodes: Sequence[Node], replacements: Mapping[Change, Node], variants: Sequence[Variant]
-) -> tuple[float, complex, list[np.ndarray]]:
-    """A log scale, and on that scale the network's value and each variant's, on the host."""
+    plan: VariantPlan, nodes: Sequence[Node], replacements: Mapping[Change, Node], variants: Sequence[Changes]
+) -> tuple[float, Tensor, list[Tensor]]:
+    """A log scale, and on that scale the network's value and each variant's."""
     log_scale, (value, *sums) = sum_slices(
         functools.partial(_one_slice, plan, nodes, replacements, variants), plan.sliced
     )
-    return log_scale, value, [finite(array, "a contraction's result") for array in sums]
+    return log_scale, value, sums

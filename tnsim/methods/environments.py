@@ -14,10 +14,11 @@ from tnsim.inputs.values import show_bytes
 from tnsim.methods.states import State
 from tnsim.model.lattices import Lattice
 from tnsim.model.observables import Survey
-from tnsim.model.readings import Reading
+from tnsim.model.readings import Questions, Reading
+from tnsim.model.sites import Site
 from tnsim.peps.boundary_reading import BoundaryContraction
 from tnsim.peps.bp_reading import bp_reading
-from tnsim.peps.exact import plan_exact, product_reading, state_vector, vector_work
+from tnsim.peps.exact import ExactContraction, plan_exact, product_reading, state_vector, vector_work
 from tnsim.peps.kets import Kets, kets_of
 from tnsim.peps.ladder import chis_up_to, climb, growing_chis
 from tnsim.peps.loops import graph_of
@@ -41,10 +42,11 @@ class ContractionSpec(Spec):
 
 
 @dataclass(frozen=True)
-class _Exact:
+class ExactWay:
     work: float
     memory: float
     read: Callable[[], Reading]
+    network: ExactContraction | None = None  # or else it goes through the state vector
 
 
 def check_contraction(spec: ContractionSpec, lattice: Lattice, kind: str) -> None:
@@ -59,22 +61,24 @@ def check_contraction(spec: ContractionSpec, lattice: Lattice, kind: str) -> Non
         raise InputError(f"measure: chi = {spec.chi} is over max_chi = {spec.max_chi}. Keep one of the two.")
 
 
-def _exact(state: Peps, kets: Kets, survey: Survey, limit: float) -> _Exact:
+def exact_way(kets: Kets, site: Site, questions: Questions, limit: float) -> ExactWay:
     """The cheaper of the state vector and the network of kets and bras. Raises `TooLargeError` past `limit`."""
-    options, lattice, questions = [], state.lattice, survey.questions
-    size = vector_bytes(lattice, state.site, any(t.is_complex for t in kets.tensors))
+    options, lattice = [], kets.lattice
+    size = vector_bytes(lattice, site, any(t.is_complex for t in kets.tensors))
     if 2 * MEASURING_COPIES * size <= resources().memory and size <= limit / 100:
 
         def through_vector() -> Reading:
-            return dense_reading(dense_from_tensor(lattice, state.site, *state_vector(kets)), questions)
+            return dense_reading(dense_from_tensor(lattice, site, *state_vector(kets)), questions)
 
         passes = 1 + len(questions.places) + sum(map(len, questions.strings))
-        options.append(_Exact(vector_work(kets) + passes * (20 * size + 5e5), MEASURING_COPIES * size, through_vector))
+        options.append(
+            ExactWay(vector_work(kets) + passes * (20 * size + 5e5), MEASURING_COPIES * size, through_vector)
+        )
     reason = ""
     if not options or options[0].work > 1e7 * lattice.sites:
         try:
             network = plan_exact(kets, questions, limit)
-            options.append(_Exact(network.plan.work, network.plan.memory, network.read))
+            options.append(ExactWay(network.plan.work, network.plan.memory, network.read, network))
         except TooLargeError as error:
             reason = str(error)
     best = min(options, key=lambda option: option.work, default=None)
@@ -96,22 +100,22 @@ class _Choice:
         self.boundary = BoundaryContraction(kets, survey.questions) if find_rows(state.lattice) else None
 
     @functools.cached_property
-    def _affordable(self) -> _Exact | None:
+    def _affordable(self) -> ExactWay | None:
         with contextlib.suppress(TooLargeError):
-            return _exact(self.state, self.kets, self.survey, AFFORDABLE)
+            return exact_way(self.kets, self.state.site, self.survey.questions, AFFORDABLE)
         return None
 
-    def exact_within(self, work: float) -> _Exact | None:
+    def exact_within(self, work: float) -> ExactWay | None:
         """The search for a path is itself costly, so it starts only if a sweep's width leaves hope."""
         sites = self.state.lattice.sites
         width = min(self.boundary.narrowest() ** 2, self.state.site.dim ** min(sites, 99)) if self.boundary else 0
         found = self._affordable if self.automatic and width * sites < work else None
         return found if found and found.work <= work else None
 
-    def first(self) -> _Exact | BoundaryContraction | None:
+    def first(self) -> ExactWay | BoundaryContraction | None:
         """What to start with. None is belief propagation."""
         if self.spec.contraction == "exact":
-            return _exact(self.state, self.kets, self.survey, MAX_EXACT)
+            return exact_way(self.kets, self.state.site, self.survey.questions, MAX_EXACT)
         if self.automatic and not graph_of(self.state.lattice, self.kets.dims).has_loops:  # where both are exact
             return self.exact_within(1e8 * self.state.lattice.sites)
         return self.boundary or self.exact_within(AFFORDABLE)
@@ -163,7 +167,7 @@ def read_state(
             return product_reading(state, survey.questions)
         choice = _Choice(state, kets_of(state), survey, spec)
         if way := choice.first():
-            return way.read() if isinstance(way, _Exact) else _climb(choice, way, first_chi, say)
+            return way.read() if isinstance(way, ExactWay) else _climb(choice, way, first_chi, say)
     say("belief propagation")
     with blas_threads(1):
         reading = bp_reading(state, survey.questions)

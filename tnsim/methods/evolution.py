@@ -61,6 +61,7 @@ class Segment:
 class Evolution(SteppedStage):
     def __init__(self, spec: EvolutionSpec, hamiltonian: Hamiltonian, kind: str) -> None:
         self.spec, self.scale, self.lattice = spec, hamiltonian.scale, hamiltonian.lattice
+        self.slow_scale, self.unitary = hamiltonian.slow_scale, spec.method == "real_time"
         self.factor = -1j if spec.method == "real_time" else -1.0
         if kind == "dense":
             check_krylov_room(hamiltonian, spec.method == "real_time" or not hamiltonian.is_real)
@@ -90,7 +91,7 @@ class Evolution(SteppedStage):
             ]
 
     def begin(self, state: State) -> Position:
-        work = self.stepper.begin(state)
+        work = self.stepper.begin(state, settle=bool(self.segments))
         notes: dict[str, Any] = {
             "segment": 0,
             "steps": 0,
@@ -116,15 +117,16 @@ class Evolution(SteppedStage):
         notes["steps"] += 1
         notes |= {"largest": max(notes["largest"], largest), "sum": notes["sum"] + float(discarded.sum())}
         notes |= {"roots": notes["roots"] + root, "root_rate": root / (segment.dt * self.scale)}
+        notes["widest"] = max(notes.get("widest", 0), position.clock.bond_dim or 0)
         time = notes["start"] + notes["steps"] * segment.dt
 
         ended = None
         if segment.tolerance is not None:
             # The norm's growth follows the energy, and so sees changes that leave the bond weights alone.
-            rate = (work.log_scale - position.work.log_scale) / (segment.dt * self.scale * self.lattice.sites)
-            noise = 1e-14 * abs(work.log_scale) / (segment.dt * self.scale * self.lattice.sites)
+            rate = (work.log_scale - position.work.log_scale) / (segment.dt * self.slow_scale * self.lattice.sites)
+            noise = 1e-14 * abs(work.log_scale) / (segment.dt * self.slow_scale * self.lattice.sites)
             drift = math.inf if notes["rate"] is None else max(abs(rate - notes["rate"]) - noise, 0)
-            change = max(self.stepper.change(position.work, work), drift) / (segment.dt * self.scale)
+            change = max(self.stepper.change(position.work, work), drift) / (segment.dt * self.slow_scale)
             notes |= {"rate": rate, "change": min(change, 1e300)}
             ended = "converged" if change <= segment.tolerance else None
         if not ended and notes["steps"] == segment.steps:
@@ -160,6 +162,10 @@ class Evolution(SteppedStage):
             )
         if notes["roots"] > HEAVY_IN_ALL if timed else notes["root_rate"] > HEAVY_PER_TIME:
             warnings.append(f"heavy truncation at bond_dim {self.segments[-1].cap}. Compare with a larger bond_dim")
+        if (clock.bond_dim or 0) < min(
+            notes.get("widest", 0), self.segments[-1].cap or 0 if self.segments else 0
+        ) and self.lattice.has_loops:
+            warnings.append("the bonds shrank. On loops, simple update can lose one branch of a cat state that way")
         return {
             "discarded_weight": notes["largest"] if timed else clock.discarded_weight,
             "total_discarded_weight": notes["sum"],

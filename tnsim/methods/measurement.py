@@ -7,6 +7,7 @@ from typing import Any
 
 from tnsim.dense.state import Dense
 from tnsim.engine import using
+from tnsim.errors import InputError
 from tnsim.inputs.spec import ListOf
 from tnsim.methods.environments import ContractionSpec, Progress, read_state
 from tnsim.methods.states import State, check_match
@@ -70,6 +71,8 @@ def measure(state: State, hamiltonian: Hamiltonian | None = None, observables: A
     if hamiltonian is not None:
         check_match(state, hamiltonian)
     spec = MeasureSpec.parse({"observables": observables, **keys}, "measure")
+    if any(own.op == "gradient" for own in spec.observables):
+        raise InputError("gradient belongs to a run's circuit. From Python, use tnsim.value_and_grad.")
     with using(device=state.device):
         return take_survey(
             state, build_survey(state.lattice, state.site, hamiltonian, spec.observables, spec.tolerance), spec

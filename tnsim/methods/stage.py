@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any, Protocol
 
 import numpy as np
@@ -32,6 +33,8 @@ class Position:
 
 
 class Stage(Protocol):
+    unitary: bool  # it should keep the norm
+
     def begin(self, state: State) -> Position: ...
 
     def advance(self, position: Position) -> Position:
@@ -54,6 +57,10 @@ class StageSpec(Spec):
     method: str
     model: Annotated[dict[str, Any], BeforeValidator(section), AsJson] = {}
 
+    def inlined(self, folder: Path) -> "StageSpec":
+        """With the content of any file that it names in place of the name."""
+        return self
+
     def build(self, hamiltonian: Hamiltonian, kind: str, seed: int) -> Stage:
         """The stage for a kind of state. What cannot work is refused here, before any stage has run."""
         raise NotImplementedError
@@ -63,6 +70,7 @@ class SteppedStage:
     """The parts of a stage that its stepper, one for each kind of state, provides."""
 
     stepper: Any
+    unitary = False
 
     def state(self, position: Position) -> State:
         return self.stepper.finish(position.work)

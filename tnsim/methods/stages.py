@@ -8,13 +8,19 @@ from typing import Annotated, Any
 from tnsim.engine import using
 from tnsim.errors import InputError
 from tnsim.inputs.spec import AsJson, Spec, by_key
+from tnsim.methods.circuit import CircuitSpec
 from tnsim.methods.evolution import EvolutionSpec
 from tnsim.methods.ground import GroundSpec
 from tnsim.methods.stage import Clock, Stage, StageSpec
 from tnsim.methods.states import State, check_match
 from tnsim.model.hamiltonians import Hamiltonian, about
 
-METHODS = {"imaginary_time": EvolutionSpec, "real_time": EvolutionSpec, "ground_state": GroundSpec}
+METHODS = {
+    "imaginary_time": EvolutionSpec,
+    "real_time": EvolutionSpec,
+    "ground_state": GroundSpec,
+    "circuit": CircuitSpec,
+}
 AnyStage = Annotated[StageSpec, by_key("method", METHODS), AsJson]
 
 

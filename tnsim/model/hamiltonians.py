@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, Any, ClassVar
 
@@ -87,6 +87,7 @@ class Hamiltonian:
     site: Site
     terms: tuple[Term, ...]
     drawn: Mapping[str, list[float]]
+    parameters: Mapping[str, complex]
 
     def __repr__(self) -> str:
         labels = list(dict.fromkeys(term.label for term in self.terms))
@@ -111,7 +112,17 @@ class Hamiltonian:
 
     @cached_property
     def scale(self) -> float:
-        """The typical energy of one place, in units where a Heisenberg bond with J = 1 has 1."""
+        """The typical energy of a site's terms or a bond's, whichever is larger. A Heisenberg bond with J = 1 has 1."""
+        return max((float(np.mean(sizes)) for sizes in self._strengths), default=1.0)
+
+    @cached_property
+    def slow_scale(self) -> float:
+        """That of most bonds, which strong fields or a few strong bonds must not hide from a test of convergence."""
+        return float(np.median(self._strengths[-1])) if self._strengths else 1.0
+
+    @cached_property
+    def _strengths(self) -> list[list[float]]:
+        """Of each site with terms, if any has, and then of each larger place."""
         strengths: dict[tuple[int, ...], float] = {}
         for term in self.terms:
             if any(np.ptp(np.diag(op)) or (op - np.diag(np.diag(op))).any() for op in term.operators):  # no constant
@@ -119,7 +130,7 @@ class Hamiltonian:
                 for place, size in zip(map(tuple, np.sort(term.places).tolist()), sizes.tolist()):
                     strengths[place] = strengths.get(place, 0) + size
         by_width = [[size for place, size in strengths.items() if size and (len(place) > 1) == wide] for wide in (0, 1)]
-        return max((float(np.mean(sizes)) for sizes in by_width if sizes), default=1.0)
+        return list(filter(None, by_width))
 
 
 @contextlib.contextmanager
@@ -152,9 +163,7 @@ def _check_hermitian(hamiltonian: Hamiltonian, where: str) -> None:
             )
 
 
-def build_hamiltonian(
-    lattice: Lattice, spec: ModelSpec, parameters: Mapping[str, complex], where: str = "model"
-) -> Hamiltonian:
+def _sum_of_terms(lattice: Lattice, spec: ModelSpec, parameters: Mapping[str, complex], where: str) -> Hamiltonian:
     site = find_site(spec.site)
     couplings = dict(spec) | {f"terms.{number}.coeff": term.coeff for number, term in enumerate(spec.terms)}
     custom = [(1, (f"terms.{number}.coeff",), term.op, term.at) for number, term in enumerate(spec.terms)]
@@ -178,9 +187,35 @@ def build_hamiltonian(
             terms += [term for term in make_terms(lattice, site, op, at, values, label) if term.coefficients.any()]
     if spec.kind == "custom" and not spec.terms:
         raise InputError(f"{where}: a custom model needs `terms`, as in [{{op: Z Z, at: bonds, coeff: 1}}].")
-    built = Hamiltonian(lattice, site, tuple(terms), drawn)
+    return Hamiltonian(lattice, site, tuple(terms), drawn, parameters)
+
+
+def build_hamiltonian(
+    lattice: Lattice, spec: ModelSpec, parameters: Mapping[str, complex], where: str = "model"
+) -> Hamiltonian:
+    built = _sum_of_terms(lattice, spec, parameters, where)
     _check_hermitian(built, where)
     return built
+
+
+def term_slopes(lattice: Lattice, spec: ModelSpec, parameters: Mapping[str, complex]) -> dict[str, list[Term]]:
+    """The Hamiltonian's derivative by each parameter. A term is at most quadratic in one, so a difference is exact."""
+    used = {
+        value.removeprefix("-")
+        for value in (*dict(spec).values(), *[term.coeff for term in spec.terms])
+        if isinstance(value, str)
+    }
+    slopes: dict[str, list[Term]] = {name: [] for name in parameters}
+    for name in used.intersection(parameters):
+        own = spec.model_copy(update={"kind": "", "terms": [t for t in spec.terms if t.coeff in (name, f"-{name}")]})
+        sums: dict[bytes, Term] = {}
+        for shift in (1, -1):
+            for term in _sum_of_terms(lattice, own, {**parameters, name: parameters[name] + shift}, "model").terms:
+                key = b"".join(array.tobytes() for array in (*term.operators, term.places))
+                before = sums[key].coefficients if key in sums else 0
+                sums[key] = replace(term, coefficients=before + term.coefficients * shift / 2)
+        slopes[name] = [term for term in sums.values() if term.coefficients.any()]
+    return slopes
 
 
 def changed_model(base: ModelSpec, changes: Mapping[str, Any]) -> ModelSpec:

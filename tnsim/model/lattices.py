@@ -165,6 +165,10 @@ class Lattice:
                     loose.append(other)
         return loose
 
+    @cached_property
+    def has_loops(self) -> bool:
+        return len(self.loose_sites(self.incident)) < self.sites
+
     def same_bonds(self, other: "Lattice") -> bool:
         return self is other or (self.sites == other.sites and np.array_equal(self.bonds, other.bonds))
 

@@ -1,23 +1,35 @@
 """The quantities that a user asks for, and their values and errors from a reading."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, model_validator
 
 from tnsim.errors import InputError
-from tnsim.inputs.spec import Spec, named
-from tnsim.model.hamiltonians import Hamiltonian, about
+from tnsim.inputs.spec import ListOf, Spec, named
+from tnsim.model.hamiltonians import Hamiltonian, ModelSpec, TermSpec, about, build_hamiltonian
 from tnsim.model.lattices import Lattice
 from tnsim.model.readings import Questions, Reading
 from tnsim.model.sites import Site
 from tnsim.model.terms import At, Operators, Term, find_places, make_terms
 
 TOTALS = ("energy", "log_norm")
-RESERVED = (*TOTALS, "energy_per_site", "log_norm_per_site", "stage", "step", "time", "bond_dim", "discarded_weight")
+SPECIAL = ("gradient",)  # observables that are not values of operators
+RESERVED = (
+    *("status", "remark", "folder", "contraction_converged", "samples", "failed", "unfinished", "unconverged", "walk"),
+    *SPECIAL,
+    *TOTALS,
+    "energy_per_site",
+    "log_norm_per_site",
+    "stage",
+    "step",
+    "time",
+    "bond_dim",
+    "discarded_weight",
+)
 ROUNDING = 2e-14  # relative to the sum of the sizes of a value's parts
 
 
@@ -29,10 +41,17 @@ def _name(value: Any) -> str:
 
 
 class ObservableSpec(Spec):
-    op: Operators
+    op: Operators | None = None
+    terms: ListOf[TermSpec] = []  # a weighted sum of products, in place of one
     name: Annotated[str, BeforeValidator(_name)] | None = None
     at: At | None = None
     reduce: Annotated[str, named("mean", "staggered", "abs_mean")] | None = None
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        if bool(self.op) == bool(self.terms) or (self.terms and (not self.name or self.at or self.reduce)):
+            raise InputError("give `op`, or else a `name` and `terms`, each with its own `at`")
+        return self
 
 
 Observable = Annotated[
@@ -69,10 +88,14 @@ class Quantity:
         return np.concatenate([np.zeros(0), *(term.coefficients for term in self.terms)])
 
 
-def _observable(lattice: Lattice, site: Site, spec: ObservableSpec) -> Quantity:
-    name, places = spec.name or spec.op, find_places(lattice, spec.at, len(spec.op.split()))[0]
+def _observable(lattice: Lattice, site: Site, spec: ObservableSpec, parameters: Mapping[str, complex]) -> Quantity:
+    name = str(spec.name or spec.op)
     if name in RESERVED:
-        raise InputError(f"the name {name} is taken by a result that is always reported. Choose another")
+        raise InputError(f"the name {name} is taken by a built-in result or column. Choose another")
+    if spec.op is None:
+        model = ModelSpec(kind="custom", site=site.name, terms=spec.terms)
+        return Quantity(name, build_hamiltonian(lattice, model, parameters, name).terms, "sum")
+    places = find_places(lattice, spec.at, len(spec.op.split()))[0]
     if spec.reduce and not len(places):
         raise InputError("there are no places to average over. Change `at`")
     weights = np.full(len(places), 1 / len(places) if spec.reduce else 1.0)
@@ -168,10 +191,10 @@ def build_survey(
 ) -> Survey:
     quantities = {"energy": Quantity("energy", hamiltonian.terms, "sum")} if hamiltonian else {}
     for number, spec in enumerate(observables):
-        if spec.op in (*TOTALS, "energy_per_site", "log_norm_per_site"):
-            continue  # always reported
+        if spec.op in (*TOTALS, "energy_per_site", "log_norm_per_site", *SPECIAL):
+            continue
         with about(f"measure.observables.{number}"):
-            quantity = _observable(lattice, site, spec)
+            quantity = _observable(lattice, site, spec, hamiltonian.parameters if hamiltonian else {})
             if quantities.setdefault(quantity.name, quantity) is not quantity:
                 raise InputError(f"two observables are called {quantity.name!r}. Give each its own `name`")
     return Survey(lattice, tuple(quantities.values()), tolerance)

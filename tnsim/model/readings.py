@@ -8,9 +8,16 @@ import numpy as np
 
 from tnsim.errors import NumericalError
 from tnsim.model.lattices import Lattice
-from tnsim.model.terms import Term
+from tnsim.model.terms import Term, real_if_possible
 
 String = dict[int, np.ndarray]  # an operator for each of some sites
+
+
+def _real_pairs(operators: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """The same product, with the factors of i moved so that, as in Sy Sy, a real one stays in real arithmetic."""
+    imaginary = [not op.real.any() and op.imag.any() for op in operators]
+    factors = [op.imag if own else op for op, own in zip(operators, imaginary)]
+    return [real_if_possible(factors[0] * 1j ** (sum(imaginary) % 4)), *factors[1:]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +39,7 @@ class Questions:
     def strings(self) -> list[String]:
         """The products at all other places."""
         return [
-            dict(zip(place, term.operators))
+            dict(zip(place, _real_pairs(term.operators)))
             for term in self.terms
             if len(term.operators) > 1
             for place in term.places[term.bonds < 0].tolist()
@@ -47,6 +54,23 @@ class Questions:
     def bounds(self) -> np.ndarray:
         """The largest size that each value can have."""
         return np.repeat([term.bound for term in self.terms], [len(term.places) for term in self.terms])
+
+    @cached_property
+    def weights(self) -> tuple[list[np.ndarray], np.ndarray]:
+        """The sum of all the terms, as a matrix on each of `places` and a coefficient for each of `strings`."""
+        numbers = {
+            key: n for n, key in enumerate([*[("site", s) for s in self.sites], *[("bond", b) for b in self.bonds]])
+        }
+        matrices, coefficients = [np.zeros(())] * len(numbers), []
+        for term in self.terms:
+            for place, bond, coefficient in zip(term.places.tolist(), term.bonds.tolist(), term.coefficients):
+                if len(place) > 1 and bond < 0:
+                    coefficients.append(coefficient)
+                    continue
+                number = numbers[("site", place[0]) if bond < 0 else ("bond", bond)]
+                matrix = term.matrix if place == self.places[number] else np.kron(*term.operators[::-1])
+                matrices[number] = real_if_possible(matrices[number] + coefficient * matrix)
+        return matrices, np.array(coefficients)
 
     def typical(self, errors: np.ndarray) -> np.ndarray:
         """For each value, the usual size of these errors among the values of its term or, if those are few, of all."""

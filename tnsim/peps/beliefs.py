@@ -79,6 +79,15 @@ def _identities(kets: Packed) -> Messages:
     return [{leg: identity(t, leg) for leg in t.legs if isinstance(leg, int)} for t in kets.stacks]
 
 
+def _from_weights(kets: Packed) -> Messages:
+    """After a simple update, these are close to the fixed point."""
+    messages = _identities(kets)
+    for colour, (weights, wires) in enumerate(zip(kets.weights, kets.wiring.colours)):
+        for number, own in kets.to_stacks(colour, take(weights, wires.bond_of_end)).items():
+            messages[number][colour] = normalise(messages[number][colour] * own)[0]
+    return messages
+
+
 def opposed(beliefs: Beliefs) -> Messages:
     """Messages that favour what these neglect: a start from which another fixed point, if any, can be found."""
     return [
@@ -130,7 +139,7 @@ def _extrapolated(trail: list[list[Tensor]]) -> list[Tensor]:
 
 def propagate(kets: Packed, tolerance: float, start: Messages | None = None) -> Beliefs:
     """Pass messages until none changes by more than `tolerance`, or until they stop improving."""
-    incoming, turns = [dict(own) for own in start or _identities(kets)], _turns(kets)
+    incoming, turns = [dict(own) for own in start or _from_weights(kets)], _turns(kets)
     bras, routes = [t.conj() for t in kets.stacks], [route for _, own in turns for route in own]
     heard = {route: join([incoming[number][route.colour] for number in route.hearing]) for route in routes}
 
@@ -158,9 +167,8 @@ def propagate(kets: Packed, tolerance: float, start: Messages | None = None) -> 
 
     residuals, ratio = [sweep(damped=False)], 0.0
     trail: list[list[Tensor]] = []  # the messages of the sweeps since they last failed to improve, or jumped
-    has_loops = len(kets.wiring.lattice.bonds) >= kets.wiring.lattice.sites
     while residuals[-1] > tolerance and len(residuals) < MAX_SWEEPS:
-        late = len(residuals) > DAMP_AFTER and has_loops
+        late = len(residuals) > DAMP_AFTER and kets.wiring.lattice.has_loops
         if late and min(residuals[-DAMP_AFTER:]) > 0.9 * min(residuals[:-DAMP_AFTER]):
             break
         residuals.append(sweep(damped=late))

@@ -102,7 +102,7 @@ def _guess(old: Tensor | None, sizes: dict[Leg, int], device: Device, single: bo
     shape, names = tuple(sizes.values()), dict(enumerate(sizes))
     start = old or _trace(shape[1 : len(shape) // 2], device).rename(names)
     start = unsqueeze(start, tuple([leg for leg in sizes if leg not in start.legs]))
-    return _noise(shape, device, single).rename(names) + resize(start.rounded(single), sizes)
+    return _noise(shape, device, single).rename(names) + resize(start.constant().rounded(single), sizes)
 
 
 def _tail(tensors: list[Tensor], links: Legs, limited: list[bool], ends_right: bool) -> float:
@@ -111,7 +111,10 @@ def _tail(tensors: list[Tensor], links: Legs, limited: list[bool], ends_right: b
         return 0.0
     density, found = None, []
     for number in range(len(tensors) - 1, 0, -1) if ends_right else range(len(tensors) - 1):
-        t, (near, far) = tensors[number].rounded(single=False), links[number : number + 2][:: 1 if ends_right else -1]
+        t, (near, far) = (
+            tensors[number].constant().rounded(single=False),
+            links[number : number + 2][:: 1 if ends_right else -1],
+        )
         bra = t.conj().rename({near: "near", far: "far"})
         density = chain(t, bra) if density is None else chain(density.rename({"near": "far"}), t, bra)
         if limited[links.index(near)]:

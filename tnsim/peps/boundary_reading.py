@@ -1,15 +1,15 @@
 """The boundary environment at one chi: which rows serve which question, the passes, and the answers."""
 
-import cmath
 import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
-from tnsim.engine import parallel_map
+from tnsim.engine import Tensor, parallel_map
 from tnsim.errors import ZeroStateError
 from tnsim.model.readings import Questions, String
+from tnsim.peps.answers import Answers, joined
 from tnsim.peps.boundary import Boundary, pass_row
 from tnsim.peps.kets import Kets
 from tnsim.peps.rows import DOWN, UP, Rows, find_rows
@@ -136,10 +136,11 @@ class BoundaryContraction:
         """Whether arithmetic takes most of the time, so that threads and single precision help."""
         return self.work(chi) > HEAVY_WORK * self._loads[2].sum()
 
-    def read(self, chi: int, boundaries: Boundaries, single: int = 0) -> Rung:
-        """Contract at `chi`. `boundaries` holds guesses, if any, and is filled with the new boundaries."""
+    def answers(
+        self, chi: int, boundaries: Boundaries, passing: Kets, measured: Kets, direction: int | None = None
+    ) -> list[Answers]:
+        """Those of each task, or of one direction's. `boundaries` holds guesses, if any, and gets the new ones."""
         threaded = self.is_heavy(chi)
-        passing, measured = (self.kets.single if single > level else self.kets for level in (0, 1))
 
         def run_pass(key: tuple[int, int]) -> None:
             boundary = Boundary()
@@ -148,52 +149,43 @@ class BoundaryContraction:
                 boundary = pass_row(passing, rows, row, key[1], boundary, chi, guess, sweeps=1 if guess else 2)
                 boundaries[(*key, row)] = boundary
 
-        parallel_map(run_pass, self.passes, threaded)
-        densities: dict[int, np.ndarray] = {}
-        strings: dict[int, complex] = {}
-        log_norms, exact = [], all(boundary.exact for boundary in boundaries.values())
-        for task, answers in zip(
-            self.tasks, parallel_map(lambda task: self._answer(measured, task, chi, boundaries), self.tasks, threaded)
-        ):
-            densities.update(zip(task.places, answers[0]))
-            strings.update(zip(task.strings, answers[1]))
-            log_norms.append(self.kets.log_scale + answers[2] / 2)
-        if not np.isfinite(log_norms).all():
-            raise ZeroStateError
-        values = self.questions.values([densities[n] for n in sorted(densities)], [strings[n] for n in sorted(strings)])
-        return Rung(
-            chi,
-            np.array(log_norms),
-            values,
-            sum(b.tail for b in boundaries.values()),
-            exact,
-            single,
-        )
+        parallel_map(run_pass, [key for key in self.passes if direction in (None, key[0])], threaded)
+        tasks = [task for task in self.tasks if direction in (None, task.direction)]
+        return parallel_map(lambda task: self._answer(measured, task, chi, boundaries), tasks, threaded)
 
-    def _answer(
-        self, kets: Kets, task: Task, chi: int, boundaries: Boundaries
-    ) -> tuple[list[np.ndarray], list[complex], float]:
+    def read(self, chi: int, boundaries: Boundaries, single: int = 0) -> Rung:
+        passing, measured = (self.kets.single if single > level else self.kets for level in (0, 1))
+        parts = self.answers(chi, boundaries, passing, measured)
+        log_norms, values = np.array([part.log_norm for part in parts]), joined(parts).values(self.questions)
+        tail, exact = sum(own.tail for own in boundaries.values()), all(own.exact for own in boundaries.values())
+        return Rung(chi, log_norms, values, tail, exact, single)
+
+    def _answer(self, kets: Kets, task: Task, chi: int, boundaries: Boundaries) -> Answers:
         rows, strings = self.directions[task.direction], [self.questions.strings[number] for number in task.strings]
 
         def past(way: int, row: int) -> Boundary:
             found = boundaries.get((task.direction, way, row), Boundary())
             return replace(found, tensors=tuple(t.rounded(kets.tensors[0].is_single) for t in found.tensors))
 
-        bottom = past(UP, task.last + 1)
-        if not _tall(task):
-            strip = make_strip(kets, rows, task.first, task.last, past(DOWN, task.first - 1), bottom)
-            return read_strip(strip, [self.questions.places[number] for number in task.places], strings)
-
-        def value(string: String) -> tuple[complex, float]:
+        def value(string: String) -> tuple[Tensor, float]:
             """A boundary carries the operators down to the last row."""
             changed, top = kets.acted_on(string), past(DOWN, (task.first if string else task.last) - 1)
             for row in range(task.first, task.last) if string else ():
                 top = pass_row(kets, rows, row, DOWN, top, chi, past(DOWN, row), 2, changed)
             return make_strip(kets, rows, task.last, task.last, top, bottom).value(changed)
 
-        plain, log_plain = value({})
-        ratios = [own / plain * cmath.exp(log_own - log_plain) for own, log_own in map(value, strings)] if plain else []
-        return [], ratios, log_plain if plain else -math.inf
+        bottom, densities = past(UP, task.last + 1), list[Tensor]()
+        if _tall(task):
+            plain, log_value = value({})
+            ratios = [own / plain * math.exp(log_own - log_value) for own, log_own in map(value, strings)]
+        else:
+            strip = make_strip(kets, rows, task.first, task.last, past(DOWN, task.first - 1), bottom)
+            densities, ratios, log_value = read_strip(strip, [self.questions.places[n] for n in task.places], strings)
+        if not math.isfinite(log_value):
+            raise ZeroStateError
+        return Answers(
+            dict(zip(task.places, densities)), dict(zip(task.strings, ratios)), kets.log_scale + log_value / 2
+        )
 
 
 def _tall(task: Task) -> bool:

@@ -173,10 +173,8 @@ def bp_reading(state: Peps, questions: Questions) -> Reading:
     found = propagate(kets, RESIDUAL)
     beliefs, loops = balanced(found), short_loops(graph)
     bases = [(place, frozenset[int]()) for place in questions.places[: len(questions.sites)]]
-    bases += [
-        (state.lattice.pairs[b], frozenset([b]).intersection(graph.incident[state.lattice.pairs[b][0]]))
-        for b in questions.bonds
-    ]
+    for bond, pair in zip(questions.bonds, questions.places[len(questions.sites) :]):
+        bases.append((pair, frozenset([bond]) if bond in graph.incident[pair[0]] else graph.tree(pair)))
     bases += [(list(string), graph.tree(list(string))) for string in questions.strings]
     trees, patches = [[tree] for _, tree in bases], loop_patches(graph, loops, bases)
     reading = functools.partial(Reading, "bp")

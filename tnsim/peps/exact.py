@@ -5,14 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tnsim.engine import Tensor, contract_scaled, squeeze
+from tnsim.engine import Tensor, contract_scaled, finite, squeeze
 from tnsim.engine.paths import Network, find_tree
-from tnsim.engine.variants import Change, Node, Variant, VariantPlan, contract_variants, plan_variants
+from tnsim.engine.variants import Change, Changes, Node, VariantPlan, contract_variants, plan_variants
 from tnsim.errors import ZeroStateError
 from tnsim.model.lattices import Lattice
 from tnsim.model.readings import Questions, Reading
 from tnsim.model.starts import unit_vectors
-from tnsim.peps.kets import Kets, Pair, density_legs
+from tnsim.peps.answers import Answers
+from tnsim.peps.kets import Kets, Pair
 from tnsim.peps.state import PHYS, Peps
 
 CANCELLED = -32.0  # the log of the smallest squared norm that a site, or a sum of slices, can tell from rounding noise
@@ -30,16 +31,20 @@ class ExactContraction:
     questions: Questions
     nodes: list[Node]
     replacements: dict[Change, Node]
-    variants: list[Variant]
+    variants: list[Changes]
     plan: VariantPlan
 
-    def read(self) -> Reading:
-        log_scale, value, answers = contract_variants(self.plan, self.nodes, self.replacements, self.variants)
-        if not value.real > math.exp(CANCELLED):
+    def answers(self) -> Answers:
+        log_scale, value, found = contract_variants(self.plan, self.nodes, self.replacements, self.variants)
+        size, count = finite(value.constant().numpy(), "the norm").real.item(), len(self.questions.places)
+        if not size > math.exp(CANCELLED):
             raise ZeroStateError
-        count = len(self.questions.places)
-        values = self.questions.values(answers[:count], [complex(answer) / value for answer in answers[count:]])
-        return Reading("exact", self.kets.log_scale + (log_scale + math.log(value.real)) / 2, values)
+        log_norm = self.kets.log_scale + (log_scale + math.log(size)) / 2
+        return Answers(dict(enumerate(found[:count])), dict(enumerate(own / value for own in found[count:])), log_norm)
+
+    def read(self) -> Reading:
+        answers = self.answers()
+        return Reading("exact", answers.log_norm, answers.values(self.questions))
 
 
 def plan_exact(kets: Kets, questions: Questions, max_work: float) -> ExactContraction:
@@ -51,14 +56,14 @@ def plan_exact(kets: Kets, questions: Questions, max_work: float) -> ExactContra
     replacements: dict[Change, Node] = {
         (site, -1): node(kets.opened(site)) for site in sorted({site for place in questions.places for site in place})
     }
-    variants = [Variant(frozenset((site, -1) for site in place), density_legs(place)) for place in questions.places]
+    variants: list[Changes] = [frozenset((site, -1) for site in place) for place in questions.places]
     operators: dict[bytes, int] = {}  # strings share the work on an operator that they have in common
     for string in questions.strings:
         names = {
             site: operators.setdefault(op.astype(complex).tobytes(), len(operators)) for site, op in string.items()
         }
         replacements |= {(site, names[site]): node(pair) for site, pair in kets.acted_on(string).items()}
-        variants.append(Variant(frozenset(names.items())))
+        variants.append(frozenset(names.items()))
     nodes = list(map(node, kets.pairs))
     plan = plan_variants(nodes, replacements, variants, _sweeps(kets.lattice), max_work)
     return ExactContraction(kets, questions, nodes, replacements, variants, plan)

@@ -4,7 +4,21 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tnsim.engine import STACK, Legs, Tensor, blas_threads, chain, join, norm, reciprocal, sqrt, tensor, truncated_svd
+from tnsim.engine import (
+    STACK,
+    Legs,
+    Tensor,
+    blas_threads,
+    chain,
+    join,
+    log_product,
+    norm,
+    normalise,
+    reciprocal,
+    sqrt,
+    tensor,
+    truncated_svd,
+)
 from tnsim.model.lattices import Lattice
 from tnsim.model.readings import String
 from tnsim.peps.packed import Packed, pack_kets, rescaled, unpack
@@ -93,3 +107,15 @@ def kets_of(state: Peps) -> Kets:
     with blas_threads(1):
         whole = unpack(_balanced(rescaled(pack_kets(state), norm)))
     return Kets(state.lattice, whole.tensors, whole.bond_dims, whole.log_scale)
+
+
+def bare_kets(state: Peps) -> Kets:
+    """The kets in the state's own gauge, site by site, in steps that a tape can follow."""
+    tensors, factors = [], []
+    for t, bonds in zip(state.tensors, state.lattice.incident):
+        for bond in bonds:
+            t = t * sqrt(state.weights[bond])
+        t, factor = normalise(t)
+        tensors.append(t)
+        factors.append(factor.data)
+    return Kets(state.lattice, tuple(tensors), state.bond_dims, state.log_scale + log_product(state.device, factors))

@@ -14,7 +14,7 @@ class Graph:
     """A lattice without its bonds of size 1, which carry nothing."""
 
     lattice: Lattice
-    incident: list[list[int]]
+    incident: Sequence[Sequence[int]]
 
     def path(
         self, starts: Collection[int], is_goal: Callable[[int], bool], allowed: Callable[[int], bool]

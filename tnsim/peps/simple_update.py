@@ -13,7 +13,7 @@ J. Math. Phys. 50, 095207), so rank-deficient tensors need no care, and each lar
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -29,15 +29,19 @@ from tnsim.engine import (
     join,
     parallel_map,
     reciprocal,
+    resources,
     take,
     tensor,
     truncated_svd,
 )
 from tnsim.engine.factor import GRAM_CUTOFF
+from tnsim.errors import TooLargeError
+from tnsim.inputs.values import show_bytes
 from tnsim.peps.packed import Packed
 from tnsim.peps.state import PHYS
 
 GATE_LEGS = (STACK, "new a", "new b", "old a", "old b")
+WORKING_COPIES = 4  # of the tensors, alive during a layer
 NEW_PHYS, NEW_BOND = "new phys", "new bond"
 
 
@@ -120,3 +124,21 @@ def apply_gates(packed: Packed, colour: int, gates: Tensor, cap: int) -> tuple[P
         if rank.min() == cap or discarded.max() > 10 * GRAM_CUTOFF**2:
             return result, discarded
     return attempt(precise=True)[:2]
+
+
+def apply_on_sites(packed: Packed, matrices: np.ndarray) -> Packed:
+    """Apply a matrix to each site."""
+    gates = [tensor(matrices[sites], (STACK, NEW_PHYS, PHYS), packed.device) for sites in packed.sites()]
+    return replace(packed, stacks=tuple(chain(*pair).rename({NEW_PHYS: PHYS}) for pair in zip(gates, packed.stacks)))
+
+
+def check_room(packed: Packed, colour: int, cap: int) -> None:
+    """Refuse a layer whose result may not fit. The run's last checkpoint stays good."""
+    size = packed.weights[colour].size(colour)
+    growth = max(1, min(cap / size, packed.site.dim**2))
+    needed = WORKING_COPIES * growth * sum(t.nbytes for t in packed.stacks)
+    if needed > resources().memory:
+        raise TooLargeError(
+            f"bonds that grow from size {size} need {show_bytes(needed)}, over the budget of "
+            f"{show_bytes(resources().memory)}. Set a lower bond_dim, or raise run.memory."
+        )

@@ -7,18 +7,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from tnsim.engine import STACK, Device, Tensor, blas_threads, chain, norm, resources, stop_if_asked, tensor
-from tnsim.errors import TooLargeError
-from tnsim.inputs.values import show_bytes
+from tnsim.engine import STACK, Device, Tensor, blas_threads, norm, resources, stop_if_asked, tensor
 from tnsim.model.hamiltonians import Hamiltonian
+from tnsim.model.lattices import Lattice
+from tnsim.model.sites import Site
 from tnsim.model.trotter import local_terms, trotter_layers
 from tnsim.peps.packed import Colour, Packed, absorbed, find_wiring, pack, rescaled, unpack_centred
-from tnsim.peps.simple_update import GATE_LEGS, apply_gates
-from tnsim.peps.state import PHYS, Peps
+from tnsim.peps.simple_update import GATE_LEGS, apply_gates, apply_on_sites, check_room
+from tnsim.peps.state import Peps
 
 MAX_EXPONENT = 4.0  # dt times a bond's range of energies; far beyond it, rounding noise outgrows the state
-SETTLING_SWEEPS, SETTLED = 30, 1e-4
-WORKING_COPIES = 4  # of the tensors, alive during a layer
+SETTLING_SWEEPS, SETTLED, RUNAWAY = 30, 1e-4, 10
 
 
 def spectra(packed: Packed, width: int) -> np.ndarray:
@@ -39,72 +38,30 @@ def weight_change(before: Packed, after: Packed) -> float:
     return float(np.sqrt(np.square(difference).sum() / max(len(difference), 1)))
 
 
-def _check_room(packed: Packed, colour: int, cap: int) -> None:
-    """Refuse a layer whose result may not fit. The run's last checkpoint stays good."""
-    size = packed.weights[colour].size(colour)
-    growth = max(1, min(cap / size, packed.site.dim**2))
-    needed = WORKING_COPIES * growth * sum(t.nbytes for t in packed.stacks)
-    if needed > resources().memory:
-        raise TooLargeError(
-            f"bonds of size {size} on the way to bond_dim {cap} need {show_bytes(needed)}, over the budget of "
-            f"{show_bytes(resources().memory)}. Lower bond_dim, or raise run.memory."
-        )
-
-
-class PepsStepper:
+class PackedStepper:
     """Works on `Packed` states in which each tensor holds all of its bonds' weights."""
 
-    def __init__(self, hamiltonian: Hamiltonian, order: int) -> None:
-        self.hamiltonian = hamiltonian
-        self._on_bonds, self._on_sites = local_terms(hamiltonian)
-        self._layers = trotter_layers(order, int(hamiltonian.lattice.colours.max(initial=-1)) + 1)
-        self._gates = functools.lru_cache(maxsize=len(self._layers) + 1)(self._make_gates)
-        self.longest_step = MAX_EXPONENT / max(self._on_bonds.spread, 1e-300)
+    def __init__(self, lattice: Lattice, site: Site) -> None:
+        self.lattice, self.site = lattice, site
 
-    def _make_gates(self, wires: Colour, factor: complex, device: Device) -> tuple[Tensor, float]:
-        matrices, log_factor = self._on_bonds.gates(wires.bonds, factor)
-        return tensor(matrices.reshape(-1, *[self.hamiltonian.site.dim] * 4), GATE_LEGS, device), log_factor
-
-    def begin(self, state: Peps) -> Packed:
+    def begin(self, state: Peps, settle: bool = True) -> Packed:
         """Pack the state. Gates that do nothing then let the weights settle, for they may mean nothing yet."""
-        packed = rescaled(absorbed(pack(state), lambda weights: weights), norm)
+        packed, d = rescaled(absorbed(pack(state), lambda weights: weights), norm), state.site.dim
+        identities = [
+            np.broadcast_to(np.eye(d * d).reshape([d] * 4), (len(w.bonds), *[d] * 4)) for w in packed.wiring.colours
+        ]
         with blas_threads(1):
-            for _ in range(SETTLING_SWEEPS if state.bond_dim > 1 else 0):
+            for sweep in range(SETTLING_SWEEPS if settle and state.bond_dim > 1 else 0):
                 before = packed
-                for colour, wires in enumerate(packed.wiring.colours):
+                for colour, identity in enumerate(identities):
                     stop_if_asked()
-                    packed, _ = apply_gates(packed, colour, self._gates(wires, 0.0, packed.device)[0], 2**62)
+                    packed, _ = apply_gates(packed, colour, tensor(identity, GATE_LEGS, packed.device), 2**62)
+                old, new = (spectra(own, _widest(before, packed)) for own in (before, packed))
+                if sweep and (new < old / RUNAWAY).any():
+                    return before  # on loops the weights can run away, and lose one branch of a cat state
                 if weight_change(before, packed) < SETTLED:
                     break
         return packed
-
-    def step(self, packed: Packed, factor: complex, cap: int) -> tuple[Packed, np.ndarray]:
-        """Apply exp(factor * H). Returns the state, and the discarded weight of every gate."""
-        losses = [np.zeros(0)]
-        with blas_threads(1):
-            for colour, fraction in self._layers:
-                stop_if_asked()
-                _check_room(packed, colour, cap)
-                gates, log_factor = self._gates(packed.wiring.colours[colour], fraction * factor, packed.device)
-                packed, discarded = apply_gates(packed, colour, gates, cap)
-                packed = replace(packed, log_scale=packed.log_scale + log_factor)
-                losses.append(discarded)
-        return self._step_lone_sites(packed, factor), np.concatenate(losses)
-
-    def _step_lone_sites(self, packed: Packed, factor: complex) -> Packed:
-        if all(len(t.legs) > 2 for t in packed.stacks):
-            return packed
-        stacks, log_scale = list(packed.stacks), packed.log_scale
-        pieces = int(abs(factor.real) * self._on_sites.spread / 100) + 1  # so that no amplitude underflows at once
-        for number, sites in enumerate(packed.sites()):
-            if len(stacks[number].legs) == 2:
-                matrices, log_factor = self._on_sites.gates(sites, factor / pieces)
-                lone = replace(packed, stacks=(stacks[number],), log_scale=pieces * log_factor)
-                gate = tensor(matrices, (STACK, "new", PHYS), packed.device)
-                for _ in range(pieces):
-                    lone = rescaled(replace(lone, stacks=(chain(gate, lone.stacks[0]).rename({"new": PHYS}),)), norm)
-                stacks[number], log_scale = lone.stacks[0], log_scale + lone.log_scale
-        return replace(packed, stacks=tuple(stacks), log_scale=log_scale)
 
     change = staticmethod(weight_change)
     bond_dim = staticmethod(_widest)
@@ -120,5 +77,39 @@ class PepsStepper:
     def load(self, arrays: Mapping[str, np.ndarray]) -> Packed:
         layout = json.loads(arrays["layout"].tobytes())
         tensors = tuple(tensor(arrays[str(number)], legs) for number, legs in enumerate(layout["legs"]))
-        wiring, count = find_wiring(self.hamiltonian.lattice, resources().device, False), layout["stacks"]
-        return Packed(wiring, self.hamiltonian.site, tensors[:count], tensors[count:], layout["log_scale"])
+        wiring, count = find_wiring(self.lattice, resources().device, False), layout["stacks"]
+        return Packed(wiring, self.site, tensors[:count], tensors[count:], layout["log_scale"])
+
+
+class PepsStepper(PackedStepper):
+    """Trotter steps."""
+
+    def __init__(self, hamiltonian: Hamiltonian, order: int) -> None:
+        super().__init__(hamiltonian.lattice, hamiltonian.site)
+        self._on_bonds, self._on_sites = local_terms(hamiltonian)
+        self._layers = trotter_layers(order, int(self.lattice.colours.max(initial=-1)) + 1)
+        self._gates = functools.lru_cache(maxsize=len(self._layers) + 1)(self._make_gates)
+        self._lone = np.array([not bonds for bonds in self.lattice.incident])
+        self.longest_step = MAX_EXPONENT / max(self._on_bonds.spread, self._on_sites.spread * self._lone.any(), 1e-300)
+
+    def _make_gates(self, wires: Colour, factor: complex, device: Device) -> tuple[Tensor, float]:
+        matrices, log_factor = self._on_bonds.gates(wires.bonds, factor)
+        return tensor(matrices.reshape(-1, *[self.site.dim] * 4), GATE_LEGS, device), log_factor
+
+    def step(self, packed: Packed, factor: complex, cap: int) -> tuple[Packed, np.ndarray]:
+        """Apply exp(factor * H). Returns the state, and the discarded weight of every gate."""
+        losses = [np.zeros(0)]
+        with blas_threads(1):
+            for colour, fraction in self._layers:
+                stop_if_asked()
+                check_room(packed, colour, cap)
+                gates, log_factor = self._gates(packed.wiring.colours[colour], fraction * factor, packed.device)
+                packed, discarded = apply_gates(packed, colour, gates, cap)
+                packed = replace(packed, log_scale=packed.log_scale + log_factor)
+                losses.append(discarded)
+        if self._lone.any():  # these sites have no bond to carry their fields
+            own, log_factor = self._on_sites.gates(np.flatnonzero(self._lone), factor)
+            matrices = np.tile(np.eye(self.site.dim, dtype=own.dtype), (self.lattice.sites, 1, 1))
+            matrices[self._lone] = own
+            packed = rescaled(apply_on_sites(replace(packed, log_scale=packed.log_scale + log_factor), matrices), norm)
+        return packed, np.concatenate(losses)

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tnsim.engine import Tensor, chain, log_product, normalise, stop_if_asked, to_host
+from tnsim.engine import Tensor, chain, log_product, normalise, stop_if_asked
 from tnsim.model.readings import String
 from tnsim.peps.boundary import Boundary, arrivals
-from tnsim.peps.kets import Kets, Pair, bra_leg, density_legs, ket_leg
+from tnsim.peps.kets import Kets, Pair, bra_leg, ket_leg
 from tnsim.peps.rows import DOWN, UP, Rows
 from tnsim.peps.state import PHYS
 
@@ -35,13 +35,13 @@ class Strip:
         first, last = self.above[place], self.below[place]
         return chain(env, *first, *pair, *last)
 
-    def value(self, changed: Mapping[int, Pair]) -> tuple[complex, float]:
+    def value(self, changed: Mapping[int, Pair]) -> tuple[Tensor, float]:
         """The whole network with some sites replaced: a number of order 1, and its log scale."""
         env, factors = self.one, []
         for place, site in enumerate(self.sites):
             env, factor = normalise(self.absorb(env, place, changed.get(site)))
             factors.append(factor.data)
-        return env.item(), self.log_scale + log_product(env.device, factors)
+        return env, self.log_scale + log_product(env.device, factors)
 
 
 def make_strip(kets: Kets, rows: Rows, first: int, last: int, top: Boundary, bottom: Boundary) -> Strip:
@@ -52,7 +52,7 @@ def make_strip(kets: Kets, rows: Rows, first: int, last: int, top: Boundary, bot
 
 def read_strip(
     strip: Strip, places: Sequence[list[int]], strings: Sequence[String]
-) -> tuple[list[np.ndarray], list[complex], float]:
+) -> tuple[list[Tensor], list[Tensor], float]:
     """The density matrices of places of one or two sites, the values of strings, and the log of <state|state>."""
     kets, sites, count = strip.kets, strip.sites, len(strip.sites)
     where = {site: place for place, site in enumerate(sites)}
@@ -79,11 +79,11 @@ def read_strip(
     right, right_open, _ = walk(strip.one, leftward, {span[1] for span in spans if span[1:]})
 
     densities = []
-    for place, span in zip(places, spans):
+    for span in spans:
         env = left_open[span[0]]
         for between in range(span[0] + 1, span[-1]):
             env = strip.absorb(env, between) / factors[between]
-        densities.append((chain(env, right_open[span[1]] if span[1:] else right[span[0]]), density_legs(place)))
+        densities.append(chain(env, right_open[span[1]] if span[1:] else right[span[0]]))
 
     ratios = []
     for string in strings:
@@ -91,12 +91,12 @@ def read_strip(
         env = left[first]
         for step in range(first, last + 1):
             env = strip.absorb(env, step, changed.get(sites[step])) / factors[step]
-        ratios.append((chain(env, right[last]) / chain(left[last + 1], right[last]), ()))
+        ratios.append(chain(env, right[last]) / chain(left[last + 1], right[last]))
 
-    closing = abs(left[count].item())
+    closing = abs(left[count].constant().item())
     log_value = strip.log_scale + log_product(identity.device, [factor.data for factor in factors])
     return (
-        to_host(densities),
-        list(map(complex, to_host(ratios))),
+        densities,
+        ratios,
         log_value + math.log(closing) if closing else -math.inf,
     )

@@ -27,6 +27,7 @@ class Record:
     owed: dict[str, Any] | None = None  # a measurement of the present state that is due: where, and what for
     reports: list[dict[str, Any]] = field(default_factory=list)  # of the finished stages
     energies: list[dict[str, Any]] = field(default_factory=list)  # after each bond_dim of a schedule
+    norms: dict[str, list[float]] = field(default_factory=dict)  # with its error, after so many stages
     history: list[dict[str, Any]] = field(default_factory=list)
     first_chi: int = 1  # where the next row of the history starts to climb
     seconds: dict[str, Any] = field(default_factory=lambda: {"stages": [], "measure": 0.0, "total": 0.0})

@@ -1,7 +1,6 @@
 """The one driver: it steps through the stages, and owns checkpoints, stopping, progress and history."""
 
 import contextlib
-import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
@@ -25,9 +24,10 @@ from tnsim.runs.files import locked, read_json, write_json
 from tnsim.runs.history import History, columns
 from tnsim.runs.identity import check_same_run
 from tnsim.runs.job import Job, build_job
-from tnsim.runs.report import finished_report, is_current, unfinished_report
+from tnsim.runs.report import finished_report, is_current, retire_result, unfinished_report
 from tnsim.runs.state_file import read_state
 
+LOCK_SECONDS = (0.5, 30.0)  # alone; and in a sweep, whose killed parent may have left a worker that is still saving
 CHECKPOINT_SECONDS = 60.0
 CHECKPOINT_SHARE = 0.03  # of the time, at most, unless run.checkpoint_seconds is given
 
@@ -88,12 +88,19 @@ class Driver:
         """Note what must be measured of the state that this step has made."""
         every = self.job.config.measure.every
         row = bool(every and (clock.step % every == 0 or clock.stopped_by))
-        if row or clock.finished_cap:
+        done = stage + bool(clock.stopped_by)
+        norm = (clock.stopped_by or not clock.step) and any(map(self.job.checks_norm, (done - 1, done)))
+        if row or clock.finished_cap or norm:
             where = {
                 "stage": stage,
                 **{key: getattr(clock, key) for key in ("step", "time", "bond_dim", "discarded_weight")},
             }
-            self.record.owed = {"where": where, "row": row, "cap": clock.finished_cap}
+            self.record.owed = {
+                "where": where,
+                "row": row,
+                "cap": clock.finished_cap,
+                "norm": str(done) if norm else None,
+            }
 
     def pay(self, found: Measurement | None = None) -> None:
         """Take the measurement that is owed, unless it has been `found` already."""
@@ -109,6 +116,8 @@ class Driver:
             self.history.add(owed["where"] | columns({name: found[name].plain() for name in names}))
             shown = [name for name in ("energy_per_site", "energy", "log_norm", "log_norm_per_site") if name in names]
             self.latest = "".join(f", {name} {found[name].value:.8g}" for name in shown[:1])
+        if owed.get("norm"):
+            record.norms[owed["norm"]] = [found["log_norm"].value, found["log_norm"].contraction_error]
         if owed["cap"]:
             energies = {name: found[name].plain() for name in ("energy", "energy_per_site")}
             record.energies.append({"stage": owed["where"]["stage"], "bond_dim": owed["cap"], **energies})
@@ -126,6 +135,9 @@ class Driver:
         record.seconds["stages"] += [0.0] * (number + 1 - len(record.seconds["stages"]))
         if not isinstance(self.held, Position):
             self.pay()
+            if self.job.checks_norm(number) and str(number) not in record.norms:  # this stage was added later
+                record.owed = {"row": False, "cap": None, "norm": str(number)}
+                self.pay()
         with self.timed(record.seconds["stages"], number):
             position = self.held if isinstance(self.held, Position) else stage.begin(self.held)
         while not position.clock.stopped_by:
@@ -147,21 +159,30 @@ class Driver:
 
     def run(self) -> dict[str, Any]:
         result, record = self.folder / "result.json", self.record
-        if record.stage < len(self.job.stages):
-            if read_json(result).get("status") == "done":
-                os.replace(result, self.folder / "result.previous.json")
-        elif not self.unsaved and not record.owed and is_current(report := read_json(result), self.job, record):
+        report = read_json(result)
+        if (
+            record.stage == len(self.job.stages)
+            and not self.unsaved
+            and not record.owed
+            and is_current(report, self.job, record)
+        ):
             self.display.say("this run is finished already")
             return report
+        retire_result(self.folder)
         try:
             while record.stage < len(self.job.stages):
                 self.run_stage()
             self.save()
             found = self.measure(self.job.survey)
             self.pay(found)
+            if self.job.wants_gradient:
+                with self.timed(record.seconds, "measure"):
+                    found.results["gradient"] = self.job.gradient()
+                if any(report["fidelity"] < 1 - 1e-9 for report in record.reports):
+                    found.warnings.append("gradient is that of the circuit without truncation, unlike energy")
         except (TnsimError, MemoryError) as error:
             self.save()
-            if isinstance(error, StoppedError) and read_json(result).get("status") != "done":
+            if isinstance(error, StoppedError):
                 write_json(result, unfinished_report(self.job, record))
             raise
         self.save()
@@ -183,7 +204,7 @@ def _resume(job: Job, folder: Path) -> tuple[Record, State | Position]:
 
 
 def run_config(
-    config: Config, folder: Path, display: Display, stop: Callable[[], bool] = lambda: False, patience: float = 0.5
+    config: Config, folder: Path, display: Display, stop: Callable[[], bool] = lambda: False, in_sweep: bool = False
 ) -> dict[str, Any]:
     """Run or resume one configuration. Raises `StoppedError` after saving, if a signal or `stop` asks."""
     settings, began = config.run, time.monotonic()
@@ -201,7 +222,7 @@ def run_config(
         ):
             job = build_job(config)
             start = None if (folder / "state.h5").exists() else job.start()  # a bad start leaves no folder behind
-            with locked(folder, patience):
+            with locked(folder, LOCK_SECONDS[in_sweep]):
                 resuming = (folder / "state.h5").exists()
                 if resuming:
                     driver = Driver(job, folder, display, *_resume(job, folder))

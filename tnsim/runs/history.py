@@ -46,6 +46,8 @@ class History:
         self.names: list[str] = []
         if rows:
             self._rewrite()
+        else:
+            path.unlink(missing_ok=True)  # that of a run whose checkpoint was removed
 
     def _rewrite(self) -> None:
         self.names = list({name: None for row in self.rows for name in row})

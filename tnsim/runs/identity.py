@@ -60,7 +60,8 @@ def check_same_run(record: Record, job: Job, folder: Path) -> None:
     if file := job.config.state.file:
         # A start that has been deleted since is no longer needed.
         gone = not file.exists() and old.state.file is not None and old.state.file.name == file.name
-        start = record.start if gone else job.start()[1]
+        # In a walk, the point before may have been extended since.
+        start = record.start if gone or (folder / "walk.json").exists() else job.start()[1]
     found = _difference(_shaping(old, begun, record.start), _shaping(job.config, begun, start), "")
     if found:
         key, was, now = found

@@ -7,12 +7,14 @@ import numpy as np
 
 from tnsim.errors import InputError
 from tnsim.inputs.values import suggestion
+from tnsim.methods.circuit import Circuit
+from tnsim.methods.circuit_gradient import circuit_gradient
 from tnsim.methods.environments import check_contraction
 from tnsim.methods.stage import Stage
 from tnsim.methods.states import State, as_kind, build_state
-from tnsim.model.hamiltonians import Hamiltonian, about, build_hamiltonian, changed_model
+from tnsim.model.hamiltonians import Hamiltonian, about, build_hamiltonian, changed_model, term_slopes
 from tnsim.model.lattices import Lattice, build_lattice
-from tnsim.model.observables import Survey, build_survey
+from tnsim.model.observables import ROUNDING, Result, Survey, build_survey
 from tnsim.runs.config import Config
 from tnsim.runs.state_file import load_state, state_digest
 
@@ -38,6 +40,23 @@ class Job:
         with about("state.start"):
             stored = load_state(spec.file, self.lattice, site.name)
             return as_kind(stored, spec.kind), {"file": str(spec.file), "digest": state_digest(stored)}
+
+    @property
+    def wants_gradient(self) -> bool:
+        return any(own.op == "gradient" for own in self.config.measure.observables)
+
+    def checks_norm(self, stage: int) -> bool:
+        """On loops, truncation can lose far more than its discarded weight. A unitary stage's norm shows that."""
+        loops = self.config.state.kind == "peps" and self.lattice.has_loops
+        return 0 <= stage < len(self.stages) and self.stages[stage].unitary and loops
+
+    def gradient(self) -> Result:
+        circuits = [stage for stage in self.stages if isinstance(stage, Circuit)]
+        layers = [layer for circuit in circuits for layer in circuit.layers * circuit.spec.repeat]
+        slopes = term_slopes(self.lattice, self.config.model, self.config.parameters)
+        values = circuit_gradient(self.start()[0], layers, self.hamiltonian, slopes)
+        size = sum(np.abs(term.coefficients).sum() * term.bound for term in self.hamiltonian.terms) + self.lattice.sites
+        return Result(values, ROUNDING * size * (1 + len(layers)), True)
 
     def couplings(self) -> dict[str, list[float]]:
         """The random couplings as they were drawn, by key."""
@@ -76,4 +95,11 @@ def build_job(config: Config) -> Job:
                 f"measure.history: {name!r} is not among the observables. {suggestion(name, survey.names)}."
             )
     history = survey.names if measure.history is None else list(dict.fromkeys(measure.history))
-    return Job(config, hamiltonian, hamiltonians, stages, survey, history)
+    job = Job(config, hamiltonian, hamiltonians, stages, survey, history)
+    if job.wants_gradient and not all(isinstance(stage, Circuit) for stage in stages):
+        raise InputError(
+            "measure.observables: gradient is that of a circuit's energy, so every stage must be a circuit."
+        )
+    if job.wants_gradient and (not config.parameters or any(value.imag for value in config.parameters.values())):
+        raise InputError("measure.observables: gradient needs real `parameters`. Name the angles and couplings there.")
+    return job

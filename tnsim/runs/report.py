@@ -1,5 +1,7 @@
 """The content of result.json."""
 
+import os
+from pathlib import Path
 from typing import Any
 
 from tnsim import __version__
@@ -7,7 +9,16 @@ from tnsim.engine import resources
 from tnsim.methods.measurement import Measurement
 from tnsim.methods.states import State
 from tnsim.runs.checkpoint import Record
+from tnsim.runs.files import read_json
 from tnsim.runs.job import Job
+
+DOUBTFUL_DRIFT = 1e-4  # of the log norm, for each site
+
+
+def retire_result(folder: Path) -> None:
+    """Move aside a result that is about to be outdated, so that it never passes for the present one."""
+    if read_json(folder / "result.json").get("status") == "done":
+        os.replace(folder / "result.json", folder / "result.previous.json")
 
 
 def unfinished_report(job: Job, record: Record) -> dict[str, Any]:
@@ -15,6 +26,14 @@ def unfinished_report(job: Job, record: Record) -> dict[str, Any]:
     for number, report in enumerate(record.reports):
         own = [dict(energy) for energy in record.energies if energy["stage"] == number]
         stages.append(report | ({"energies": own} if own else {}))
+        if job.checks_norm(number) and {str(number), str(number + 1)} <= record.norms.keys():
+            (before, one), (after, two) = record.norms[str(number)], record.norms[str(number + 1)]
+            stages[-1]["norm_drift"] = after - before
+            if abs(after - before) > one + two + DOUBTFUL_DRIFT * job.lattice.sites:
+                doubt = (
+                    f"log_norm should have stayed, but moved by {after - before:.2g}: truncation has changed the state"
+                )
+                stages[-1]["warnings"] = [*report["warnings"], doubt]
     return {
         "status": "stopped",
         "version": __version__,
@@ -34,7 +53,10 @@ def unfinished_report(job: Job, record: Record) -> dict[str, Any]:
 
 
 def finished_report(job: Job, record: Record, state: State, found: Measurement) -> dict[str, Any]:
-    doubts = [f"stage {number}: {text}" for number, report in enumerate(record.reports) for text in report["warnings"]]
+    body = unfinished_report(job, record)
+    doubts = [f"stage {number}: {text}" for number, report in enumerate(body["stages"]) for text in report["warnings"]]
+    if job.config.measure.every and not record.history:
+        doubts.append("there is no history, because the stages had ended before `every` was set")
     head = {"status": "done", "bond_dim": state.bond_dim, "contraction": found.contraction, "chi": found.chi}
     tail = {
         "status": "done",
@@ -42,7 +64,7 @@ def finished_report(job: Job, record: Record, state: State, found: Measurement) 
         "convergence": found.convergence,
         "results": {name: result.plain() for name, result in found.items()},
     }
-    return head | unfinished_report(job, record) | tail
+    return head | body | tail
 
 
 def is_current(report: dict[str, Any], job: Job, record: Record) -> bool:
@@ -50,7 +72,16 @@ def is_current(report: dict[str, Any], job: Job, record: Record) -> bool:
     expected = unfinished_report(job, record)
     config = report.get("config", {})
     # Threads, time limits and the like change no result.
-    asked = [(own.get("measure"), own.get("run", {}).get("precision")) for own in (config, expected["config"])]
+    asked = [
+        (
+            own.get("measure"),
+            own.get("parameters")
+            if job.wants_gradient or any(o.terms for o in job.config.measure.observables)
+            else None,
+            own.get("run", {}).get("precision"),
+        )
+        for own in (config, expected["config"])
+    ]
     roomier = report.get("warnings") and config.get("run", {}).get("memory") != job.config.run.memory
     same = all(
         report.get(key) == expected[key] for key in ("version", "start", "stages", "device", "hamiltonian", "sites")

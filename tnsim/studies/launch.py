@@ -27,7 +27,10 @@ def out_folder(config: Source, out: str | os.PathLike[str] | None) -> Path:
 
 def open_study(config: Source, overrides: Overrides) -> tuple[Study, SlurmSpec]:
     document, home = read_source(config, overrides)
-    return read_study(document, home), SlurmSpec.parse(document.get("slurm"), "slurm")
+    study, keys = read_study(document, home), {text.partition("=")[0].strip() for text in overrides}
+    if both := keys.intersection(key for point in study.points for key in point.values):
+        raise InputError(f"{min(both)} is set, but the sweep sets it too. Change the sweep, or add --set sweep=null.")
+    return study, SlurmSpec.parse(document.get("slurm"), "slurm")
 
 
 def run(

@@ -67,7 +67,7 @@ def _canonical(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Point:
-    values: dict[str, Any]  # by swept key
+    values: dict[str, Any]  # by swept key; and `walk`, since a walk up and a walk down give different states
 
     @property
     def name(self) -> str:
@@ -98,7 +98,8 @@ class Study:
         return [point for chain in self.chains for point in chain]
 
     def config(self, point: Point) -> Config:
-        return parse_config(overridden(self.document, point.values), self.folder)
+        values = {key: value for key, value in point.values.items() if key != "walk"}
+        return parse_config(overridden(self.document, values), self.folder)
 
 
 def _axis(key: str, values: Any) -> list[Any]:
@@ -124,9 +125,12 @@ def _chains(grid: Any) -> list[list[Point]]:
         raise InputError(f"sweep.walk must name one swept key. {suggestion(str(walk), axes)}.")
     if math.prod(map(len, axes.values())) > MAX_POINTS:
         raise InputError(f"sweep: there are over {MAX_POINTS:,} points. Split the study.")
+    first = axes[walk][:2] if walk else []
+    down = all(isinstance(value, int | float) for value in first) and first != sorted(first)
+    way = {"walk": f"{walk} {'down' if down else 'up'}"} if walk else {}
     chains: dict[str, list[Point]] = {}
     for values in itertools.product(*axes.values()):
-        point = Point(dict(zip(axes, values)))
+        point = Point(dict(zip(axes, values)) | way)
         chains.setdefault(json.dumps([value for key, value in point.values.items() if key != walk]), []).append(point)
     return list(chains.values())
 

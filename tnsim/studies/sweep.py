@@ -18,9 +18,10 @@ from tnsim.runs.checkpoint import read_record
 from tnsim.runs.config import Config
 from tnsim.runs.container import read_container
 from tnsim.runs.display import Display
-from tnsim.runs.files import locked
+from tnsim.runs.files import locked, read_json
 from tnsim.runs.identity import check_same_run
 from tnsim.runs.job import build_job
+from tnsim.runs.report import retire_result
 from tnsim.studies.costs import likely_memory
 from tnsim.studies.points import Point, Study
 from tnsim.studies.processes import worker_processes
@@ -34,7 +35,9 @@ def _check_folder(study: Study, points: Sequence[Point], folder: Path) -> None:
     """Refuse a folder that holds another study, before new points join it."""
     if (folder / "state.h5").exists():
         raise InputError(f"{folder} holds a single run, and this is a sweep. Choose another --out.")
-    for point in points:
+    keys = {frozenset(point.values) for point in points}
+    earlier = [Point(entry["values"]) for entry in read_json(folder / "result.json").get("points", [])]
+    for point in (*points, *[point for point in earlier if frozenset(point.values) in keys]):
         own = folder / "points" / point.name
         if (own / "state.h5").exists():
             try:
@@ -45,6 +48,16 @@ def _check_folder(study: Study, points: Sequence[Point], folder: Path) -> None:
             with about(f"at the sweep's point {point}"):
                 check_same_run(record, build_job(Config.parse(walked(study.config(point).plain(), own, None))), own)
             return
+
+
+def _retire_outdated(study: Study, points: Sequence[Point], folder: Path) -> None:
+    """Points that were finished with fewer stages, or measured otherwise, are not done."""
+    for point in points:
+        stored = read_json(folder / "points" / point.name / "result.json").get("config")
+        if stored and any(
+            stored[key] != value for key, value in study.config(point).plain().items() if key not in ("run", "state")
+        ):
+            retire_result(folder / "points" / point.name)
 
 
 def local_shares(study: Study, chains: Sequence[Sequence[Point]]) -> tuple[int, int, int | None]:
@@ -86,6 +99,7 @@ def run_sweep(
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(locked(folder, name=f".lock-{part[0]}" if part else ".lock"))
+        _retire_outdated(study, points, folder)
         write_summary(folder, study.points)
         stack.callback(stop_file.unlink, missing_ok=True)
         local = None if executor else stack.enter_context(worker_processes(workers, threads))

@@ -17,8 +17,6 @@ from tnsim.runs.display import Display
 from tnsim.runs.driver import run_config
 from tnsim.runs.files import read_json, write_json
 
-LOCK_SECONDS = 30.0  # a worker whose parent was killed may still be saving
-
 
 def note_failure(folder: Path, message: str, refused: bool = False) -> None:
     folder.mkdir(parents=True, exist_ok=True)
@@ -62,7 +60,7 @@ def run_chain(task: dict[str, Any], orphaned: Callable[[], bool] = lambda: False
                     write_json(folder / "walk.json", {"from": before.name})
                 (folder / "failure.json").unlink(missing_ok=True)
                 config["run"] = config["run"] | {"memory": config["run"]["memory"] or task["memory"], "walltime": None}
-                run_config(Config.parse(config), folder, Display(), stop, LOCK_SECONDS)
+                run_config(Config.parse(config), folder, Display(), stop, in_sweep=True)
                 before = folder
             except StoppedError:
                 return

@@ -1,0 +1,173 @@
+"""Reverse-mode differentiation: a flat tape of the steps taken, replayed backwards.
+
+The gradient of a real f at z is df/dRe(z) + i df/dIm(z), the direction of steepest ascent. Factors that are taken
+out of a tensor to keep it near 1 count as constants, which is exact as long as they reach the log scale unchanged.
+The tape is a list, so neither its depth nor Python's recursion limit matters.
+"""
+
+import contextlib
+import contextvars
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tnsim.errors import InputError, TooLargeError
+from tnsim.inputs.values import show_bytes
+
+Back = Callable[..., Sequence[Any]]  # from the gradient of each output, or None, to that of each input
+
+
+def nbytes(array: Any) -> int:
+    name = str(getattr(array, "dtype", ""))
+    return math.prod(getattr(array, "shape", ())) * (16 if "128" in name else 4 if "32" in name else 8)
+
+
+def is_complex(array: Any) -> bool:
+    return isinstance(array, complex) or "complex" in str(getattr(array, "dtype", ""))
+
+
+@dataclass(eq=False)
+class Tape:
+    device: Any
+    budget: int
+    steps: list[tuple[Back, list["Traced | None"], range]] = field(default_factory=list)
+    count: int = 0  # of traced values
+    held: dict[int, Any] = field(default_factory=dict)  # the arrays that the way back needs, by identity
+    size: int = 0
+
+    def trace(self, value: Any) -> "Traced":
+        self.count += 1
+        return Traced(value, self.count - 1, self)
+
+    def hold(self, arrays: Sequence[Any]) -> None:
+        for array in arrays:
+            if id(array) not in self.held:
+                self.held[id(array)] = array
+                self.size += nbytes(array)
+        if self.size > self.budget:
+            raise TooLargeError(
+                f"after {len(self.steps):,} steps the gradient needs more than the budget of {show_bytes(self.budget)} "
+                "to hold its inputs. Raise the memory budget, or differentiate fewer or smaller steps."
+            )
+
+    def gradients(self, result: "Traced", leaves: Sequence["Traced"], poll: Callable[[], None]) -> list[Any]:
+        xp = self.device.namespace
+        found = {result.number: xp.ones_like(result.value)}
+        self.held.clear()
+        while self.steps:
+            poll()
+            back, inputs, outputs = self.steps.pop()
+            given = [found.pop(number, None) for number in outputs]
+            if all(gradient is None for gradient in given):
+                continue
+            for source, gradient in zip(inputs, back(*given)):
+                if source is not None and gradient is not None:
+                    number, wants_real = source.number, source.value
+                    gradient = xp.real(gradient) if wants_real and is_complex(gradient) else gradient
+                    found[number] = found[number] + gradient if number in found else gradient
+        return [found[leaf.number] if leaf.number in found else xp.zeros_like(leaf.value) for leaf in leaves]
+
+
+current_tape: contextvars.ContextVar[Tape | None] = contextvars.ContextVar("tape", default=None)
+
+
+@contextlib.contextmanager
+def recording(tape: Tape | None) -> Iterator[None]:
+    token = current_tape.set(tape)
+    try:
+        yield
+    finally:
+        current_tape.reset(token)
+
+
+def plain(array: Any) -> Any:
+    """The value alone, through which no gradient flows."""
+    return array.value if type(array) is Traced else array
+
+
+def tape_of(arrays: Sequence[Any]) -> Tape | None:
+    for array in arrays:
+        if type(array) is Traced:
+            return array.tape
+    return None
+
+
+def record(inputs: Sequence[Any], outputs: Sequence[Any], back: Back, needs: Sequence[Any] = ()) -> list[Any]:
+    """Put a step on the tape, if any input is on one, and trace its outputs. `back` keeps the arrays in `needs`."""
+    tape = tape_of(inputs)
+    if tape is None:
+        return list(outputs)
+    if tape is not current_tape.get():
+        raise InputError("a value that is being differentiated was used outside its function, or in another thread.")
+    tape.hold(needs)
+    # Only each input's number, and whether it is real, is kept: most values can be freed at once.
+    sources = [Traced(not is_complex(own.value), own.number, tape) if type(own) is Traced else None for own in inputs]
+    tape.steps.append((back, sources, range(tape.count, tape.count + len(outputs))))
+    return [tape.trace(output) for output in outputs]
+
+
+def _through(name: str, reflected: bool = False) -> Callable[..., Any]:
+    def method(self: "Traced", *others: Any) -> Any:
+        device = self.tape.device
+        if others and hasattr(others[0], "legs"):
+            return NotImplemented
+        operands = [self, *[own if isinstance(own, Traced) else device.number(own) for own in others]]
+        return getattr(device.traced, name)(*operands[:: -1 if reflected else 1])
+
+    return method
+
+
+def _compared(compare: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    return lambda self, other: compare(self.host(), other.host() if isinstance(other, Traced) else other)
+
+
+class Traced:
+    """An array whose gradient is wanted. It does arithmetic, indexing and comparisons; NumPy's functions refuse it."""
+
+    __slots__ = ("number", "tape", "value")
+    __array_ufunc__ = None
+
+    def __init__(self, value: Any, number: int, tape: Tape) -> None:
+        self.value, self.number, self.tape = value, number, tape
+
+    shape = property(lambda self: self.value.shape)
+    dtype = property(lambda self: self.value.dtype)
+    ndim = property(lambda self: self.value.ndim)
+    real, imag = property(_through("real")), property(_through("imag"))
+    conj = conjugate = _through("conj")
+    sum, exp, log, sqrt, sin, cos = map(_through, ("sum", "exp", "log", "sqrt", "sin", "cos"))
+    __abs__, __neg__, __pow__ = _through("abs"), _through("negative"), _through("pow")
+    __add__, __sub__, __mul__, __truediv__ = map(_through, ("add", "subtract", "multiply", "divide"))
+    __radd__, __rsub__, __rmul__, __rtruediv__ = (
+        _through(name, True) for name in ("add", "subtract", "multiply", "divide")
+    )
+    __lt__, __le__, __gt__, __ge__ = map(_compared, (operator.lt, operator.le, operator.gt, operator.ge))
+    __eq__, __ne__ = map(_compared, (operator.eq, operator.ne))
+
+    def host(self) -> Any:
+        return self.tape.device.to_host(self.value)
+
+    def __getitem__(self, index: Any) -> "Traced":
+        return self.tape.device.traced.getitem(self, index)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Traced"]:
+        return (self[number] for number in range(len(self)))
+
+    def __bool__(self) -> bool:
+        return bool(self.host())
+
+    def __repr__(self) -> str:
+        return f"Traced({self.host()})"
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise TypeError(
+            "turning this value into a plain number or array would lose its gradient. "
+            "Use its own arithmetic and methods, such as x.cos(), or tnsim's functions."
+        )
+
+    __float__ = __complex__ = __array__ = _refuse

@@ -1,0 +1,97 @@
+"""The `circuit` stage. One step is one repeat of its gates."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from pydantic import model_validator
+
+from tnsim.dense.state import Dense, apply_array, check_room
+from tnsim.dense.stepper import DenseStepper
+from tnsim.errors import InputError
+from tnsim.inputs.spec import Count, Index, ListOf
+from tnsim.methods.evolution import MAX_STEPS
+from tnsim.methods.stage import Clock, Position, Stage, StageSpec, SteppedStage
+from tnsim.methods.states import State
+from tnsim.model.gates import GateSpec, build_layers
+from tnsim.model.hamiltonians import Hamiltonian
+from tnsim.model.qasm import read_qasm
+from tnsim.peps.circuits import apply_rounds, schedule
+from tnsim.peps.stepper import PackedStepper
+
+DOUBTFUL_FIDELITY = 0.999
+
+
+class CircuitSpec(StageSpec):
+    gates: ListOf[GateSpec] = []
+    qasm: Path | None = None
+    repeat: Index = 1
+    bond_dim: Count | None = None
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if bool(self.gates) == bool(self.qasm) or self.model or self.repeat > MAX_STEPS:
+            raise InputError(f"a circuit takes `gates` or a `qasm` file, at most {MAX_STEPS:,} repeats, and no `model`")
+        return self
+
+    def inlined(self, folder: Path) -> "CircuitSpec":
+        if self.qasm is None:
+            return self
+        return CircuitSpec.parse(dict(self) | {"qasm": None, "gates": read_qasm(folder / self.qasm.expanduser())})
+
+    def build(self, hamiltonian: Hamiltonian, kind: str, seed: int) -> Stage:
+        return Circuit(self.inlined(Path()), hamiltonian, kind)
+
+
+class Circuit(SteppedStage):
+    unitary = True
+
+    def __init__(self, spec: CircuitSpec, hamiltonian: Hamiltonian, kind: str) -> None:
+        if hamiltonian.site.name != "spin-1/2":
+            raise InputError("a circuit acts on spin-1/2 sites. Remove model.site")
+        self.spec, self.layers = spec, build_layers(spec.gates, hamiltonian.lattice, hamiltonian.parameters)
+        if kind == "dense":
+            check_room(hamiltonian.lattice, hamiltonian.site, is_complex=True)
+        self.stepper = (
+            DenseStepper(hamiltonian) if kind == "dense" else PackedStepper(hamiltonian.lattice, hamiltonian.site)
+        )
+        self.rounds = [] if kind == "dense" else schedule(hamiltonian.lattice, self.layers)
+
+    def begin(self, state: State) -> Position:
+        work, notes = self.stepper.begin(state, settle=bool(self.spec.bond_dim)), {"largest": 0.0, "log_fidelity": 0.0}
+        return Position(
+            work,
+            Clock(bond_dim=self.stepper.bond_dim(work), stopped_by=None if self.spec.repeat else "repeat", notes=notes),
+        )
+
+    def advance(self, position: Position) -> Position:
+        work, notes, step = position.work, position.clock.notes, position.clock.step + 1
+        if isinstance(work, Dense):
+            vector, discarded = work.vector, np.zeros(0)
+            for layer in self.layers:
+                for place in layer.places:
+                    vector = apply_array(vector, place, layer.matrix)
+            work = self.stepper.begin(replace(work, vector=vector))
+        else:
+            work, discarded = apply_rounds(work, self.rounds, self.spec.bond_dim or 2**62)
+        largest = float(discarded.max(initial=0))
+        notes = {
+            "largest": max(notes["largest"], largest),
+            "log_fidelity": notes["log_fidelity"] + float(np.log1p(-discarded).sum()),
+        }
+        stopped_by = "repeat" if step == self.spec.repeat else None
+        return Position(work, Clock(step, 0.0, self.stepper.bond_dim(work), largest, None, stopped_by, notes))
+
+    def fraction(self, clock: Clock) -> float:
+        return clock.step / self.spec.repeat
+
+    def report(self, clock: Clock) -> dict[str, Any]:
+        fidelity = math.exp(clock.notes["log_fidelity"])
+        doubt = f"truncation at bond_dim {self.spec.bond_dim} leaves a fidelity of about {fidelity:.3g}. Raise bond_dim"
+        return {
+            "discarded_weight": clock.notes["largest"],
+            "fidelity": fidelity,
+            "warnings": [doubt] * (fidelity < DOUBTFUL_FIDELITY),
+        }

@@ -1,0 +1,138 @@
+"""`value_and_grad`, and the gates and expectation values that a function for it is built from."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tnsim.dense.state import Dense, apply_matrix
+from tnsim.engine import Leg, Tensor, blas_threads, chain, differentiate, exp, finite, tensor, using
+from tnsim.engine.tape import Traced
+from tnsim.errors import InputError
+from tnsim.inputs.values import integer, real_number, whole_number
+from tnsim.methods.energy import boundary_energy, exact_energy, vector_energy
+from tnsim.methods.environments import MAX_EXACT, ContractionSpec, check_contraction
+from tnsim.methods.states import State, check_match
+from tnsim.model.gates import Gate, find_gate
+from tnsim.model.hamiltonians import Hamiltonian, about, hamiltonian
+from tnsim.model.terms import find_places
+from tnsim.peps.circuits import with_pair_gate, with_site_gate
+from tnsim.peps.kets import bare_kets
+from tnsim.peps.state import PHYS, Peps
+
+
+def _leaves(node: Any) -> list[Tensor]:
+    if isinstance(node, Tensor):
+        return [node]
+    if isinstance(node, Peps | Dense):
+        return list(node.tensors) if isinstance(node, Peps) else [node.vector]
+    if isinstance(node, list | tuple | dict):
+        return [leaf for item in (node.values() if isinstance(node, dict) else node) for leaf in _leaves(item)]
+    return [tensor(node, range(np.ndim(node)))]
+
+
+def _rebuilt(node: Any, leaves: Iterator[Tensor], as_gradient: bool) -> Any:
+    if isinstance(node, Peps):
+        tensors = tuple(next(leaves) for _ in node.tensors)
+        return tensors if as_gradient else replace(node, tensors=tensors)
+    if isinstance(node, dict):
+        return {key: _rebuilt(item, leaves, as_gradient) for key, item in node.items()}
+    if isinstance(node, list | tuple):
+        return type(node)([_rebuilt(item, leaves, as_gradient) for item in node])
+    leaf = next(leaves)
+    if isinstance(node, Tensor | Dense):
+        return replace(node, vector=leaf) if isinstance(node, Dense) and not as_gradient else leaf
+    return finite(np.array(leaf.numpy()), "the gradient")[()] if as_gradient else leaf.data
+
+
+def value_and_grad(function: Callable[..., Any]) -> Callable[..., tuple[float, Any]]:
+    """Turn a function that returns one real number into one that also returns the gradient by its first argument.
+
+    That may be a number, an array, a tensor, a state, or lists and mappings of them. The gradient has the same form,
+    and at a complex z is df/dRe(z) + i df/dIm(z).
+    """
+
+    @functools.wraps(function)
+    def both(argument: Any, *others: Any, **keys: Any) -> tuple[float, Any]:
+        value, gradients = differentiate(
+            lambda leaves: function(_rebuilt(argument, iter(leaves), False), *others, **keys), _leaves(argument)
+        )
+        return value, _rebuilt(argument, iter(gradients), True)
+
+    return both
+
+
+@functools.lru_cache(maxsize=256)
+def _constants(kind: Gate, device: Any) -> tuple[Tensor, Tensor]:
+    legs, (values, projectors) = range(2 * kind.width), kind.modes
+    return tensor(-1j * values, ["mode"], device), tensor(
+        projectors.reshape(-1, *[2] * len(legs)), ["mode", *legs], device
+    )
+
+
+def gate_tensor(kind: Gate, angle: Any) -> Tensor:
+    """With the legs 0, 1, ...: first the outgoing ones, then the incoming."""
+    angle = angle.item() if isinstance(angle, Tensor) else angle
+    if not (kind.turns and isinstance(angle, Traced)):
+        return tensor(
+            kind.at(None if angle is None else real_number(angle)).reshape([2] * 2 * kind.width), range(2 * kind.width)
+        )
+    rates, projectors = _constants(kind, angle.tape.device)
+    result = chain(exp(rates * tensor(angle)), projectors)
+    return result if kind.matrix.real.any() else result.real()
+
+
+def gate(name: str, legs: Sequence[Leg], angle: Any = None) -> Tensor:
+    """A gate as a tensor. `legs` names the outgoing leg of each of its sites, and then the incoming ones."""
+    kind = find_gate(name, angle is not None)
+    if len(legs) != 2 * kind.width:
+        raise InputError(f"{name} has {2 * kind.width} legs, the outgoing ones first; got {list(legs)}.")
+    return gate_tensor(kind, angle).rename(dict(enumerate(legs)))
+
+
+@functools.cache
+def _first_site_operators(kind: Gate) -> np.ndarray:
+    """An orthonormal basis for what a gate does on its first site, at any angle."""
+    blocks = np.hstack([kind.at(angle).reshape(2, 2, 2, 2).transpose(0, 2, 1, 3).reshape(4, 4) for angle in (0.7, 1.9)])
+    u, s, _ = np.linalg.svd(blocks)
+    return u[:, s > 1e-9].reshape(2, 2, -1)
+
+
+def apply_gate(
+    state: State, name: str, sites: int | Sequence[int], angle: Any = None, bond_dim: int | None = None
+) -> State:
+    """The state after one gate. A PEPS's bonds grow by the gate's rank at any angle, up to any `bond_dim`."""
+    with about("apply_gate"), using(device=state.device):
+        kind = find_gate(name, angle is not None)
+        (place,) = find_places(state.lattice, [[integer(site) for site in np.ravel(sites)]], kind.width)[0].tolist()
+        if state.site.dim != 2 or len(set(place)) < len(place):
+            raise InputError("a gate acts on different spin-1/2 sites")
+        matrix = gate_tensor(kind, angle)
+        if isinstance(state, Dense):
+            legs = dict(enumerate([~site for site in place] + place))
+            return replace(state, vector=apply_matrix(state.vector, tuple(place), matrix.rename(legs)))
+        if len(place) == 1:
+            return with_site_gate(state, place[0], matrix.rename({0: "new", 1: PHYS}))
+        basis = tensor(_first_site_operators(kind), (0, 2, "term"))
+        halves = basis.rename({0: "new", 2: PHYS}), chain(basis.conj(), matrix).rename({1: "new", 3: PHYS})
+        return with_pair_gate(state, place, halves, bond_dim and whole_number(bond_dim, "bond_dim"))
+
+
+def expectation(state: State, operator: Hamiltonian | str, at: Any = None, chi: int | None = None) -> Any:
+    """The value of a Hamiltonian, or the sum of a product such as "Z Z" over the places `at`.
+
+    It is exact, unless `chi` asks for a boundary of that size. Unlike `measure`, it has a gradient and no error bar.
+    """
+    if isinstance(operator, str):
+        operator = hamiltonian(state.lattice, "custom", site=state.site.name, terms={"op": operator, "at": at})
+    check_match(state, operator)
+    with using(device=state.device):
+        if isinstance(state, Dense):
+            return vector_energy(state.vector, operator)
+        if chi is None:
+            return exact_energy(bare_kets(state), operator, MAX_EXACT)
+        check_contraction(ContractionSpec.parse({"chi": chi}), state.lattice, state.kind)
+        with blas_threads(1):
+            return boundary_energy(bare_kets(state), operator, chi, {})

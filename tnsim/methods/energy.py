@@ -1,0 +1,56 @@
+"""The expectation value of a Hamiltonian, in steps that a tape can follow."""
+
+import functools
+from typing import Any
+
+from tnsim.dense.operator import DenseOperator, dense_operator
+from tnsim.engine import Device, Tensor, chain
+from tnsim.methods.environments import exact_way
+from tnsim.model.hamiltonians import Hamiltonian
+from tnsim.model.readings import Questions
+from tnsim.peps.answers import joined
+from tnsim.peps.boundary_reading import Boundaries, BoundaryContraction
+from tnsim.peps.exact import state_vector
+from tnsim.peps.kets import Kets
+
+
+@functools.lru_cache(maxsize=16)
+def _operator(hamiltonian: Hamiltonian, device: Device) -> DenseOperator:
+    return dense_operator(hamiltonian, device)
+
+
+@functools.lru_cache(maxsize=16)
+def questions_of(hamiltonian: Hamiltonian) -> Questions:
+    return Questions(hamiltonian.lattice, hamiltonian.terms)
+
+
+def vector_energy(vector: Tensor, hamiltonian: Hamiltonian) -> Any:
+    """H acts once, off the tape. What is added to the energy is zero, but has the energy's gradient."""
+    operator, fixed = _operator(hamiltonian, vector.device), vector.constant()
+    acted, size = operator(fixed), chain(fixed.conj(), fixed).item().real
+    energy = chain(fixed.conj(), acted).item().real / size
+    if vector is fixed:
+        return energy + operator.constant
+    change = chain((acted - fixed * energy).conj(), vector).real()
+    return ((change - change.constant()) * (2 / size) + (energy + operator.constant)).item()
+
+
+def exact_energy(kets: Kets, hamiltonian: Hamiltonian, max_work: float) -> Any:
+    questions = questions_of(hamiltonian)
+    network = exact_way(kets, hamiltonian.site, questions, max_work).network
+    if network is None:
+        return vector_energy(state_vector(kets)[0], hamiltonian)
+    return _number(network.answers().weighted_sum(questions))
+
+
+def boundary_energy(
+    kets: Kets, hamiltonian: Hamiltonian, chi: int, boundaries: Boundaries, direction: int | None = None
+) -> Any:
+    """All of it, or the share of the terms that one direction's rows serve. `boundaries` holds guesses, if any."""
+    questions = questions_of(hamiltonian)
+    parts = BoundaryContraction(kets, questions).answers(chi, boundaries, kets, kets, direction)
+    return _number(joined(parts).weighted_sum(questions)) if parts else 0.0
+
+
+def _number(value: Tensor | float) -> Any:
+    return value.item() if isinstance(value, Tensor) else value
