@@ -93,9 +93,11 @@ def growth(request, inputs):
         "run": {"device": request.device, "threads": request.threads},
     }
 
+    start = tnsim.run  # imports are not timed on either side
+
     def run():
         with tempfile.TemporaryDirectory() as folder:
-            tnsim.run(config, folder, quiet=True)
+            start(config, folder, quiet=True)
             return np.genfromtxt(f"{folder}/history.csv", delimiter=",", names=True)["log_norm"][1:]
 
     return once(run) | _costs(run)

@@ -207,17 +207,18 @@ def circuit_gradient(request, inputs):
     sites, search = range(len(inputs.tensors)), cotengra.ReusableRandomGreedyOptimizer(max_repeats=32, parallel=False)
     bits = 1 - 2 * (np.arange(2 ** len(sites))[:, None] >> np.arange(len(sites))[::-1] & 1)
     diagonal = torch.tensor(-sum(bits[:, a] * bits[:, b] for a, b in inputs.pairs))
-    plus = qtn.MPS_product_state([np.ones(2, dtype=complex) / 2**0.5 for _ in sites])
-    plus.apply_to_arrays(torch.tensor)
+    parity = torch.tensor([[1.0, -1], [-1, 1]])
+    flip, plus = torch.tensor(2 * SPINS[0] + 0j), torch.ones(2, dtype=torch.complex128) / 2**0.5
 
     def gradient():
-        angles, circuit = torch.tensor(ANGLES, requires_grad=True), qtn.Circuit(psi0=plus)
+        angles = torch.tensor(ANGLES, requires_grad=True)
+        network = qtn.TensorNetwork([qtn.Tensor(plus, [f"k{site}"]) for site in sites])
         for zz, x in angles:
-            for pair in inputs.pairs:
-                circuit.apply_gate("RZZ", params=[zz], qubits=pair, contract=False)
-            for site in sites:
-                circuit.apply_gate("RX", params=[x], qubits=[site])
-        vector = circuit.psi.to_dense([f"k{site}" for site in sites], optimize=search)  # far faster than term by term
+            rzz = torch.diag(torch.exp(-0.5j * zz * parity.double()).reshape(-1))
+            rx = torch.cos(x / 2) * torch.eye(2).double() - 1j * torch.sin(x / 2) * flip
+            for gate, place in [(rzz, pair) for pair in inputs.pairs] + [(rx, [site]) for site in sites]:
+                network.gate_inds_(gate, [f"k{site}" for site in place])
+        vector = network.to_dense([f"k{site}" for site in sites], optimize=search)  # far faster than term by term
         (abs(vector.reshape(-1)) ** 2 * diagonal).sum().backward()
         return angles.grad.numpy()
 

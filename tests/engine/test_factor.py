@@ -59,7 +59,7 @@ def test_qr_and_eigh_rebuild_their_input(case):
     isometry = q.numpy((STACK, "row", "new"))
     close(isometry.conj().mT @ isometry, np.broadcast_to(np.eye(q.size("new")), (3, q.size("new"), q.size("new"))))
     gram = case[0] @ case[0].conj().mT
-    values, vectors = eigh(tensor(gram, LEGS), ("column",), "new")
+    values, vectors = eigh(tensor(gram, LEGS), {"row": "column"}, "new")
     close(chain(vectors * values, vectors.conj().rename({"row": "column"})).numpy(LEGS), gram)
 
 

@@ -103,7 +103,7 @@ def test_qr(case):
 def test_a_function_of_a_hermitian_matrix(case):
     def cubed(array):
         t = tensor(array, "ij")
-        values, vectors = eigh(t + t.conj().rename({"i": "j", "j": "i"}), ["j"], "k")
+        values, vectors = eigh(t + t.conj().rename({"i": "j", "j": "i"}), {"i": "j"}, "k")
         return weighted(chain(vectors * (values * values * values), vectors.conj().rename({"i": "j"})))
 
     assert_slopes(cubed, case[0] @ case[0].conj().T / 8)

@@ -10,7 +10,8 @@ import yaml
 
 from tnsim import InputError
 from tnsim.model.lattices import lattice
-from tnsim.studies.costs import reachable_dims, study_costs
+from tnsim.peps.state import reachable_dims
+from tnsim.studies.costs import study_costs
 from tnsim.studies.launch import open_study, write_job_script
 
 BASE = {

@@ -5,7 +5,7 @@ Algorithms touch tensors only through the names below.
 
 from tnsim.engine.contraction import chain, log_product, merge
 from tnsim.engine.device import Array, Device
-from tnsim.engine.factor import Truncation, eigenvalues, eigh, gram_root, qr, svd, truncated_svd
+from tnsim.engine.factor import Truncation, eigenvalues, eigh, gram_root, qr, solve, svd, truncated_svd
 from tnsim.engine.gradients import differentiate
 from tnsim.engine.limits import blas_threads, parallel_map, resources, stop_if_asked, using
 from tnsim.engine.networks import compile_network, contract, contract_scaled

@@ -4,7 +4,7 @@ Which solver serves which purpose is decided here and nowhere else.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -100,12 +100,31 @@ def gram_root(t: Tensor, columns: Legs, new: Leg, precise: bool) -> Tensor:
         return gram_root(t, columns, new, precise=True)
 
 
-def eigh(t: Tensor, columns: Legs, new: Leg) -> tuple[Tensor, Tensor]:
-    """The eigenvalues of a Hermitian matrix, ascending, and its eigenvectors on the legs of its rows."""
-    matrix, left, _ = _as_matrix(t, columns)
+def eigh(t: Tensor, pairs: Mapping[Any, Leg], new: Leg) -> tuple[Tensor, Tensor]:
+    """The eigenvalues of a Hermitian matrix, ascending, and its eigenvectors. `pairs` maps its rows to its columns."""
+    order = (*[STACK] * (STACK in t.legs), *pairs, *pairs.values())
+    if set(order) != set(t.legs) or any(t.size(row) != t.size(column) for row, column in pairs.items()):
+        raise InputError(f"eigh needs each leg of {t.sizes} paired with one of its size, as in {{row: column}}.")
+    matrix, left, _ = _as_matrix(t.like(t.aligned(order), order), tuple(pairs.values()))
     values, vectors = _solve(t.device, t.device.xp.linalg.eigh, matrix)
     values, vectors = traced_eigh(t.device, matrix, values, vectors) if tape_of([matrix]) else (values, vectors)
     return t.like(values, (*[STACK] * (STACK in t.legs), new)), left(vectors, new)
+
+
+def solve(matrix: Tensor, right: Tensor, unknowns: dict[Any, Any], shift: float) -> Tensor:
+    """The x with matrix x = right, for a positive matrix plus `shift` times its largest entry.
+
+    `unknowns` maps each leg that the matrix shares with `right` to the leg that it shares with x.
+    """
+    xp, sizes = matrix.device.xp, {new: right.size(old) for old, new in unknowns.items()}
+    others = {leg: size for leg, size in right.sizes.items() if leg not in unknowns and leg != STACK}
+    square = fuse(matrix, {0: tuple(unknowns), 1: tuple(sizes)}).data
+    square = square + (shift * xp.max(xp.abs(square), axis=(-2, -1), keepdims=True) + TINY) * _identity(
+        matrix.device, square.shape[-1]
+    )
+    wanted = fuse(right, {"unknown": tuple(unknowns), "other": tuple(others)})
+    found = wanted.like(_solve(matrix.device, lambda own: xp.linalg.solve(own, wanted.data), square))
+    return split(split(found, "unknown", sizes), "other", others)
 
 
 def eigenvalues(t: Tensor, columns: Legs, new: Leg) -> Tensor:

@@ -32,7 +32,7 @@ class EvolutionSpec(StageSpec):
     dt: Annotated[ListOf[Positive], Field(min_length=1)] | None = None
     bond_dim: Annotated[ListOf[Count], Field(min_length=1)] | None = None
     order: Annotated[Literal[1, 2, 4], BeforeValidator(integer)] = 2
-    update: Annotated[str, named("simple")] = "simple"
+    update: Annotated[str, named("simple", "cluster")] = "simple"
     tolerance: Positive | None = None
     max_steps: Count = 20_000
 
@@ -67,7 +67,9 @@ class Evolution(SteppedStage):
             check_krylov_room(hamiltonian, spec.method == "real_time" or not hamiltonian.is_real)
         elif spec.bond_dim is None:
             raise InputError("bond_dim is missing. Add a cap on the bonds, such as `bond_dim: 4`")
-        self.stepper = DenseStepper(hamiltonian) if kind == "dense" else PepsStepper(hamiltonian, spec.order)
+        self.stepper = (
+            DenseStepper(hamiltonian) if kind == "dense" else PepsStepper(hamiltonian, spec.order, spec.update)
+        )
         caps: list[Any] = [None] if kind == "dense" else spec.bond_dim or []
         longest = self.stepper.longest_step if spec.method == "imaginary_time" else math.inf
 

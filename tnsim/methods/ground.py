@@ -8,6 +8,7 @@ from tnsim.errors import InputError
 from tnsim.inputs.spec import Count, Positive
 from tnsim.methods.stage import Clock, Position, Stage, StageSpec, SteppedStage
 from tnsim.methods.states import State
+from tnsim.methods.variational import Variational
 from tnsim.model.hamiltonians import Hamiltonian
 
 RESIDUAL = 1e-10  # the norm of (H - E) on the state, in units of Hamiltonian.scale
@@ -19,9 +20,11 @@ class GroundSpec(StageSpec):
     max_seconds: Positive | None = None
 
     def build(self, hamiltonian: Hamiltonian, kind: str, seed: int) -> Stage:
-        if kind != "dense":
-            raise InputError("ground_state needs state.kind dense. For a PEPS, use imaginary_time without a `time`")
-        return Lanczos(self, hamiltonian, seed)
+        if kind == "dense":
+            return Lanczos(self, hamiltonian, seed)
+        if self.bond_dim is None:
+            raise InputError("bond_dim is missing. Add a cap on the bonds, such as `bond_dim: 4`")
+        return Variational(hamiltonian, self.bond_dim, self.max_seconds, seed)
 
 
 class Lanczos(SteppedStage):

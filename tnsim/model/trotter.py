@@ -1,13 +1,15 @@
 """A Hamiltonian as one matrix on each bond, and its exponential as layers of gates."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
 
 from tnsim.errors import InputError
 from tnsim.model.hamiltonians import Hamiltonian
-from tnsim.model.terms import real_if_possible
+from tnsim.model.terms import Term, real_if_possible
 
+MAX_GATE_STATES = 256
 SUZUKI = 1 / (4 - 4 ** (1 / 3))  # Suzuki, Phys. Lett. A 146, 319 (1990)
 
 
@@ -45,23 +47,32 @@ def _diagonalised(matrices: np.ndarray, constants: np.ndarray) -> LocalTerms:
     return LocalTerms(which, constants[distinct], *np.linalg.eigh(matrices[distinct].reshape(-1, size, size)))
 
 
-def check_on_bonds(hamiltonian: Hamiltonian) -> None:
+def far_terms(hamiltonian: Hamiltonian) -> tuple[list[tuple[int, ...]], list[LocalTerms]]:
+    """The places that are neither a site nor a bond, and the sum of the terms at each."""
+    sums: dict[tuple[int, ...], np.ndarray] = {}
     for term in hamiltonian.terms:
-        if len(term.operators) > 1 and (term.bonds < 0).any():
+        far = (term.bonds < 0) & (len(term.operators) > 1)
+        if far.any() and hamiltonian.site.dim ** len(term.operators) > MAX_GATE_STATES:
             raise InputError(
-                f"the term {term.label} acts on sites {term.places[term.bonds < 0][0].tolist()}, which no single "
-                "bond joins. A PEPS evolves under one-site and bond terms: use state.kind dense, or add the bond"
+                f"the term {term.label} is too long for a gate of {MAX_GATE_STATES} states. Use state.kind dense"
             )
+        for place, coefficient in zip(term.places[far].tolist(), term.coefficients[far]):
+            key, operators = zip(*sorted(zip(place, term.operators), key=lambda pair: pair[0]))
+            sums[key] = sums.get(key, 0) + coefficient * functools.reduce(np.kron, operators)
+    return list(sums), [_diagonalised(matrix[None], np.zeros(1)) for matrix in sums.values()]
 
 
 def local_terms(hamiltonian: Hamiltonian) -> tuple[LocalTerms, LocalTerms]:
     """A matrix for each bond, with its share of its sites' fields, and one for each site, in case it has no bond."""
-    check_on_bonds(hamiltonian)
     lattice, d = hamiltonian.lattice, hamiltonian.site.dim
     fields = np.zeros((lattice.sites, d, d), dtype=complex)
     bonds = np.zeros((len(lattice.bonds), d * d, d * d), dtype=complex)
     constants = np.zeros(lattice.sites)  # kept apart, so that a large one costs the rest no digits
-    for term in hamiltonian.terms:
+    for whole in hamiltonian.terms:
+        near = (whole.bonds >= 0) | (len(whole.operators) == 1)
+        if not near.any():
+            continue
+        term = Term(whole.operators, whole.places[near], whole.coefficients[near], whole.bonds[near])
         mean = np.trace(term.matrix) / len(term.matrix)
         np.add.at(constants, term.places[:, 0], (mean * term.coefficients).real)
         matrices = term.coefficients[:, None, None] * (term.matrix - mean * np.eye(len(term.matrix)))

@@ -100,9 +100,9 @@ def _trace(dims: tuple[int, ...], device: Device) -> Tensor:
 def _guess(old: Tensor | None, sizes: dict[Leg, int], device: Device, single: bool) -> Tensor:
     """An earlier tensor, or else the trace over ket and bra, brought to these sizes."""
     shape, names = tuple(sizes.values()), dict(enumerate(sizes))
-    start = old or _trace(shape[1 : len(shape) // 2], device).rename(names)
+    start = old.constant() if old else _trace(shape[1 : len(shape) // 2], device).rename(names)
     start = unsqueeze(start, tuple([leg for leg in sizes if leg not in start.legs]))
-    return _noise(shape, device, single).rename(names) + resize(start.constant().rounded(single), sizes)
+    return _noise(shape, device, single).rename(names) + resize(start.rounded(single), sizes)
 
 
 def _tail(tensors: list[Tensor], links: Legs, limited: list[bool], ends_right: bool) -> float:

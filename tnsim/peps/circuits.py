@@ -25,7 +25,7 @@ from tnsim.model.gates import GATES, Layer
 from tnsim.model.lattices import Lattice
 from tnsim.peps.loops import Graph
 from tnsim.peps.packed import Packed
-from tnsim.peps.simple_update import GATE_LEGS, apply_gates, apply_on_sites, check_room
+from tnsim.peps.simple_update import GATE_LEGS, apply_gates, apply_on_sites
 from tnsim.peps.state import PHYS, Peps
 
 SWAP = GATES["swap"].matrix
@@ -95,7 +95,6 @@ def apply_rounds(packed: Packed, rounds: Sequence[Round], cap: int) -> tuple[Pac
                     packed, np.array([own.gates.get(site, np.eye(2)) for site in range(packed.wiring.lattice.sites)])
                 )
                 continue
-            check_room(packed, own.colour, cap)
             matrices = np.array([own.gates.get(bond, np.eye(4)) for bond in packed.wiring.colours[own.colour].bonds])
             packed, discarded = apply_gates(
                 packed, own.colour, tensor(matrices.reshape(-1, 2, 2, 2, 2), GATE_LEGS, packed.device), cap

@@ -117,6 +117,7 @@ def apply_gates(packed: Packed, colour: int, gates: Tensor, cap: int) -> tuple[P
         rule = _gate_rule(colour, cap, precise)
         return change_bonds(packed, colour, (PHYS, colour), rule, (packed.weights[colour], gates), precise)
 
+    check_room(packed, max(1, min(cap / packed.weights[colour].size(colour), packed.site.dim**2)))
     # Gram matrices are faster but blur the smallest singular values. That does no harm if the cap, not the blur,
     # sets every rank, or if the cap throws away much more anyway.
     if packed.weights[colour].size(colour) >= cap:
@@ -132,13 +133,17 @@ def apply_on_sites(packed: Packed, matrices: np.ndarray) -> Packed:
     return replace(packed, stacks=tuple(chain(*pair).rename({NEW_PHYS: PHYS}) for pair in zip(gates, packed.stacks)))
 
 
-def check_room(packed: Packed, colour: int, cap: int) -> None:
+def identities(packed: Packed, colour: int) -> Tensor:
+    """Gates that do nothing: applying them only truncates, and renews the weights."""
+    d, count = packed.site.dim, len(packed.wiring.colours[colour].bonds)
+    return tensor(np.broadcast_to(np.eye(d * d).reshape([d] * 4), (count, *[d] * 4)), GATE_LEGS, packed.device)
+
+
+def check_room(packed: Packed, growth: float) -> None:
     """Refuse a layer whose result may not fit. The run's last checkpoint stays good."""
-    size = packed.weights[colour].size(colour)
-    growth = max(1, min(cap / size, packed.site.dim**2))
     needed = WORKING_COPIES * growth * sum(t.nbytes for t in packed.stacks)
     if needed > resources().memory:
         raise TooLargeError(
-            f"bonds that grow from size {size} need {show_bytes(needed)}, over the budget of "
-            f"{show_bytes(resources().memory)}. Set a lower bond_dim, or raise run.memory."
+            f"the growing bonds need {show_bytes(needed)}, over the budget of {show_bytes(resources().memory)}. "
+            "Set a lower bond_dim, or raise run.memory."
         )

@@ -1,5 +1,6 @@
 """A PEPS is a graph of tensors: one on each site, with a leg for each of its bonds, and weights on the bonds."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -97,6 +98,15 @@ def product_peps(lattice: Lattice, site: Site, vectors: np.ndarray) -> Peps:
     vectors, log_norm = unit_vectors(vectors)
     tensors = [vector.reshape(-1, *[1] * len(bonds)) for vector, bonds in zip(vectors, lattice.incident)]
     return peps_from_arrays(lattice, site, tensors, log_scale=log_norm)
+
+
+def reachable_dims(lattice: Lattice, d: int, cap: int) -> list[int]:
+    """A bond cannot outgrow the other legs of either of its sites."""
+    dims = [min(cap, 2**20)] * len(lattice.bonds)
+    for _ in range(min(cap, 2**20).bit_length()):
+        sizes = [d * math.prod([dims[bond] for bond in bonds]) for bonds in lattice.incident]
+        dims = [min(dim, sizes[a] // dim, sizes[b] // dim) for dim, (a, b) in zip(dims, lattice.pairs)]
+    return dims
 
 
 def tensor_bytes(lattice: Lattice, site: Site, bond_dim: int) -> float:

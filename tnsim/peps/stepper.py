@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -11,9 +12,11 @@ from tnsim.engine import STACK, Device, Tensor, blas_threads, norm, resources, s
 from tnsim.model.hamiltonians import Hamiltonian
 from tnsim.model.lattices import Lattice
 from tnsim.model.sites import Site
-from tnsim.model.trotter import local_terms, trotter_layers
+from tnsim.model.trotter import far_terms, local_terms, trotter_layers
+from tnsim.peps.cluster_update import apply_gates_in_clusters
+from tnsim.peps.far_gates import Widening, far_rounds, split_gate, widened
 from tnsim.peps.packed import Colour, Packed, absorbed, find_wiring, pack, rescaled, unpack_centred
-from tnsim.peps.simple_update import GATE_LEGS, apply_gates, apply_on_sites, check_room
+from tnsim.peps.simple_update import GATE_LEGS, apply_gates, apply_on_sites, check_room, identities
 from tnsim.peps.state import Peps
 
 MAX_EXPONENT = 4.0  # dt times a bond's range of energies; far beyond it, rounding noise outgrows the state
@@ -46,16 +49,13 @@ class PackedStepper:
 
     def begin(self, state: Peps, settle: bool = True) -> Packed:
         """Pack the state. Gates that do nothing then let the weights settle, for they may mean nothing yet."""
-        packed, d = rescaled(absorbed(pack(state), lambda weights: weights), norm), state.site.dim
-        identities = [
-            np.broadcast_to(np.eye(d * d).reshape([d] * 4), (len(w.bonds), *[d] * 4)) for w in packed.wiring.colours
-        ]
+        packed = rescaled(absorbed(pack(state), lambda weights: weights), norm)
         with blas_threads(1):
             for sweep in range(SETTLING_SWEEPS if settle and state.bond_dim > 1 else 0):
                 before = packed
-                for colour, identity in enumerate(identities):
+                for colour in range(len(packed.weights)):
                     stop_if_asked()
-                    packed, _ = apply_gates(packed, colour, tensor(identity, GATE_LEGS, packed.device), 2**62)
+                    packed, _ = apply_gates(packed, colour, identities(packed, colour), 2**62)
                 old, new = (spectra(own, _widest(before, packed)) for own in (before, packed))
                 if sweep and (new < old / RUNAWAY).any():
                     return before  # on loops the weights can run away, and lose one branch of a cat state
@@ -84,29 +84,64 @@ class PackedStepper:
 class PepsStepper(PackedStepper):
     """Trotter steps."""
 
-    def __init__(self, hamiltonian: Hamiltonian, order: int) -> None:
+    def __init__(self, hamiltonian: Hamiltonian, order: int, update: str = "simple") -> None:
         super().__init__(hamiltonian.lattice, hamiltonian.site)
         self._on_bonds, self._on_sites = local_terms(hamiltonian)
-        self._layers = trotter_layers(order, int(self.lattice.colours.max(initial=-1)) + 1)
+        self._places, self._far = far_terms(hamiltonian)
+        self._rounds, self._colours = (
+            far_rounds(self.lattice, self._places),
+            int(self.lattice.colours.max(initial=-1)) + 1,
+        )
+        self._layers = trotter_layers(order, self._colours + len(self._rounds))
+        self._apply = apply_gates_in_clusters if update == "cluster" else apply_gates
+        self._splits = functools.lru_cache(maxsize=len(self._layers) + 1)(self._split_gates)
         self._gates = functools.lru_cache(maxsize=len(self._layers) + 1)(self._make_gates)
         self._lone = np.array([not bonds for bonds in self.lattice.incident])
-        self.longest_step = MAX_EXPONENT / max(self._on_bonds.spread, self._on_sites.spread * self._lone.any(), 1e-300)
+        self.longest_step = MAX_EXPONENT / max(
+            self._on_bonds.spread, self._on_sites.spread * self._lone.any(), *[own.spread for own in self._far], 1e-300
+        )
 
     def _make_gates(self, wires: Colour, factor: complex, device: Device) -> tuple[Tensor, float]:
         matrices, log_factor = self._on_bonds.gates(wires.bonds, factor)
         return tensor(matrices.reshape(-1, *[self.site.dim] * 4), GATE_LEGS, device), log_factor
 
+    def _split_gates(self, number: int, factor: complex) -> tuple[list[Widening], float]:
+        own, splits, log_factor = self._rounds[number], [], 0.0
+        for place, tree in own.trees.items():
+            (gate,), log_gate = self._far[place].gates(np.zeros(1, dtype=int), factor)
+            splits.append(split_gate(self.lattice, gate / len(gate) ** 0.5, self._places[place], tree, own.colours))
+            log_factor += log_gate + math.log(len(gate)) / 2
+        return splits, log_factor
+
+    def _layer(self, packed: Packed, layer: int, factor: complex, cap: int) -> tuple[Packed, list[np.ndarray]]:
+        """A layer is the gates of a colour or, after those, a round of far gates."""
+        if layer < self._colours:
+            gates, log_factor = self._gates(packed.wiring.colours[layer], factor, packed.device)
+            todo = [(layer, gates)]
+        else:
+            splits, log_factor = self._splits(layer - self._colours, factor)
+            colours = self._rounds[layer - self._colours].colours
+            check_room(
+                packed, math.prod(np.max([part.shape[2:] for own in splits for part in own.parts.values()], axis=0))
+            )
+            packed, todo = (
+                widened(packed, colours, splits),
+                [(colour, identities(packed, colour)) for colour in colours],
+            )
+        losses = []
+        for colour, gates in todo:
+            stop_if_asked()
+            packed, discarded = (self._apply if layer < self._colours else apply_gates)(packed, colour, gates, cap)
+            losses.append(discarded)
+        return replace(packed, log_scale=packed.log_scale + log_factor), losses
+
     def step(self, packed: Packed, factor: complex, cap: int) -> tuple[Packed, np.ndarray]:
         """Apply exp(factor * H). Returns the state, and the discarded weight of every gate."""
         losses = [np.zeros(0)]
         with blas_threads(1):
-            for colour, fraction in self._layers:
-                stop_if_asked()
-                check_room(packed, colour, cap)
-                gates, log_factor = self._gates(packed.wiring.colours[colour], fraction * factor, packed.device)
-                packed, discarded = apply_gates(packed, colour, gates, cap)
-                packed = replace(packed, log_scale=packed.log_scale + log_factor)
-                losses.append(discarded)
+            for layer, fraction in self._layers:
+                packed, discarded = self._layer(packed, layer, fraction * factor, cap)
+                losses += discarded
         if self._lone.any():  # these sites have no bond to carry their fields
             own, log_factor = self._on_sites.gates(np.flatnonzero(self._lone), factor)
             matrices = np.tile(np.eye(self.site.dim, dtype=own.dtype), (self.lattice.sites, 1, 1))

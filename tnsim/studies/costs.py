@@ -15,9 +15,8 @@ from tnsim.engine.device import CPU
 from tnsim.errors import InputError, TooLargeError
 from tnsim.inputs.values import show_bytes
 from tnsim.methods.environments import measurement_costs
-from tnsim.model.lattices import Lattice
 from tnsim.model.trotter import trotter_layers
-from tnsim.peps.state import PHYS, Peps
+from tnsim.peps.state import PHYS, Peps, reachable_dims
 from tnsim.runs.config import Config, parse_config
 from tnsim.runs.job import Job, build_job
 from tnsim.studies.points import Study
@@ -39,15 +38,6 @@ def _slowness() -> float:
             matrices.reshape(-1, 160) @ matrices.reshape(160, -1)
             times.append(time.perf_counter() - began)
     return min(times) / 0.0042
-
-
-def reachable_dims(lattice: Lattice, d: int, cap: int) -> list[int]:
-    """A bond cannot outgrow the other legs of either of its sites."""
-    dims = [min(cap, 2**20)] * len(lattice.bonds)
-    for _ in range(min(cap, 2**20).bit_length()):
-        sizes = [d * math.prod([dims[bond] for bond in bonds]) for bonds in lattice.incident]
-        dims = [min(dim, sizes[a] // dim, sizes[b] // dim) for dim, (a, b) in zip(dims, lattice.pairs)]
-    return dims
 
 
 def _hollow_state(job: Job, dims: list[int], is_complex: bool) -> Peps:

@@ -1,0 +1,238 @@
+"""`ground_state` for a PEPS: imaginary time gives a cheap start, and then the energy itself is minimised.
+
+An optimiser exploits the error of its contraction. So each step here is a few iterations and then a check at a larger
+chi, which raises chi if the two disagree, and only checked states can be the result.
+"""
+
+import contextlib
+import functools
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tnsim.engine import Tensor, blas_threads, differentiate, parallel_map, resize, tensor
+from tnsim.engine.minimise import ENTRY, Descent, Objective, Pairs, descend, dot, flatten, unflatten
+from tnsim.errors import TooLargeError
+from tnsim.methods.energy import boundary_energy, exact_energy, questions_of
+from tnsim.methods.environments import ContractionSpec, exact_way
+from tnsim.methods.evolution import Evolution, EvolutionSpec
+from tnsim.methods.measurement import take_survey
+from tnsim.methods.stage import Clock, Position
+from tnsim.methods.states import State
+from tnsim.model.hamiltonians import Hamiltonian
+from tnsim.model.observables import build_survey
+from tnsim.peps.boundary_reading import Boundaries, BoundaryContraction
+from tnsim.peps.kets import bare_kets, kets_of
+from tnsim.peps.metric import inverse_metric
+from tnsim.peps.rows import find_rows
+from tnsim.peps.state import PHYS, Peps, peps_from_arrays, reachable_dims
+
+ITERATIONS = 20  # between checks
+NOISE = 0.03  # on the start, which breaks the symmetry that the gradient would keep
+TOLERANCE = 1e-8  # converged once an iteration gains less than this for each site, in units of Hamiltonian.scale
+MAX_STEPS = 150
+START_SHARE = 0.25  # of max_seconds, at most, for imaginary time
+MAX_EXACT_WORK = 1e11  # multiplications for one energy
+TRUSTED_GAIN = 0.3  # chi grows once its error is this share of what a step has gained
+
+
+@dataclass(frozen=True)
+class Search:
+    state: Peps  # with all weights 1
+    best: Peps
+    pairs: Pairs = ()
+
+
+class Variational:
+    unitary = False
+
+    def __init__(self, hamiltonian: Hamiltonian, bond_dim: int, max_seconds: float | None, seed: int) -> None:
+        self.hamiltonian, self.lattice, self.seed = hamiltonian, hamiltonian.lattice, seed
+        self.bond_dim, self.max_seconds = bond_dim, max_seconds
+        caps = sorted({min(2, bond_dim), bond_dim})
+        keys = {"bond_dim": caps, "dt": [0.1 / hamiltonian.scale], "tolerance": 1e-3, "max_steps": 100}
+        self.start = Evolution(EvolutionSpec.parse({"method": "imaginary_time"} | keys), hamiltonian, "peps")
+        self.survey = build_survey(self.lattice, hamiltonian.site, hamiltonian, (), 1e-6)
+
+    def begin(self, state: State) -> Position:
+        notes = {"seconds": 0.0, "iterations": 0, "best": None}
+        if isinstance(state, Peps) and state.bond_dim == self.bond_dim > 1:  # it may be better than imaginary time's
+            return self._first_search(state, Clock(notes=notes))
+        inner = self.start.begin(state)
+        return Position(inner.work, Clock(bond_dim=inner.clock.bond_dim, notes=notes | {"start": asdict(inner.clock)}))
+
+    def advance(self, position: Position) -> Position:
+        began, clock = time.perf_counter(), position.clock
+        left = (self.max_seconds or math.inf) - clock.notes["seconds"]
+        if isinstance(position.work, Search):
+            new = self._search(position.work, clock, began + left)
+        else:
+            inner = self.start.advance(Position(position.work, Clock(**clock.notes["start"])))
+            clock = replace(clock, bond_dim=inner.clock.bond_dim, notes=clock.notes | {"start": asdict(inner.clock)})
+            late = left < (1 - START_SHARE) * (self.max_seconds or 0)
+            new = (
+                self._first_search(self.start.state(inner), clock)
+                if inner.clock.stopped_by or late
+                else Position(inner.work, clock)
+            )
+        seconds = clock.notes["seconds"] + (time.perf_counter() - began) * bool(self.max_seconds)
+        return Position(
+            new.work, replace(new.clock, step=position.clock.step + 1, notes=new.clock.notes | {"seconds": seconds})
+        )
+
+    def _first_search(self, start: Any, clock: Clock) -> Position:
+        """Choose the contraction, check the start, and bring its tensors to full size with some noise."""
+        kets, random = kets_of(start), np.random.default_rng([self.seed, 3])
+        dims = np.maximum(reachable_dims(self.lattice, start.site.dim, self.bond_dim), kets.dims).tolist()
+        tensors = []
+        for t, bonds in zip(kets.tensors, self.lattice.incident):
+            shape = (start.site.dim, *[dims[bond] for bond in bonds])
+            noise = random.normal(size=shape) + (0 if self.hamiltonian.is_real else 1j * random.normal(size=shape))
+            noisy = tensor(noise * NOISE / np.linalg.norm(noise), (PHYS, *bonds))
+            tensors.append(noisy + resize(t, {bond: dims[bond] for bond in bonds}))
+        weights = tuple(tensor(np.ones(dim), (bond,)) for bond, dim in enumerate(dims))
+        state = Peps(self.lattice, start.site, tuple(tensors), weights)
+
+        chi = max(8, self.bond_dim**2) if find_rows(self.lattice) else None
+        limit = (
+            3 * BoundaryContraction(bare_kets(state), questions_of(self.hamiltonian)).work(chi)
+            if chi
+            else MAX_EXACT_WORK
+        )
+        with contextlib.suppress(TooLargeError):
+            exact_way(bare_kets(state), state.site, questions_of(self.hamiltonian), limit)
+            chi = 0
+        best, energy = self._checked(start, chi)
+        notes = clock.notes | {"start": None, "chi": chi, "best": energy, "last": None, "steps": 0}
+        return Position(
+            Search(state, best),
+            Clock(bond_dim=best.bond_dim, stopped_by="no_contraction" if chi is None else None, notes=notes),
+        )
+
+    def _checked(self, state: Peps, chi: int | None) -> tuple[Peps, float]:
+        """The state normalised, and its energy by a better contraction than the optimiser's."""
+        keys = {"chi": round(1.6 * chi)} if chi else {"contraction": "bp" if chi is None else "exact"}
+        found = take_survey(state, self.survey, ContractionSpec.parse(keys))
+        return replace(state, log_scale=state.log_scale - found["log_norm"].value), found["energy"].value
+
+    def _objective(self, like: Peps, chi: int) -> Objective:
+        guesses: list[Boundaries] = [{} for _ in find_rows(self.lattice)]
+
+        def part(tensors: list[Tensor], direction: int) -> Any:
+            kets = bare_kets(replace(like, tensors=tuple(tensors)))
+            if chi:
+                return boundary_energy(kets, self.hamiltonian, chi, guesses[direction], direction)
+            return exact_energy(kets, self.hamiltonian, math.inf)
+
+        def objective(point: Tensor) -> tuple[float, Tensor]:
+            tensors = unflatten(point, like.tensors)
+            with blas_threads(1) if chi else contextlib.nullcontext():
+                parts = parallel_map(
+                    lambda n: differentiate(functools.partial(part, direction=n), tensors),
+                    range(len(guesses) if chi else 1),
+                )
+            gradients = [flatten(own, like.tensors) for _, own in parts]
+            return sum(value for value, _ in parts), sum(gradients[1:], gradients[0])
+
+        return objective
+
+    def _search(self, search: Search, clock: Clock, deadline: float) -> Position:
+        like, notes, size = search.state.tensors, dict(clock.notes), self.lattice.sites * self.hamiltonian.scale
+        objective, metric, began = (
+            self._objective(search.state, notes["chi"]),
+            inverse_metric(search.state),
+            time.perf_counter(),
+        )
+        point = flatten(like, like)
+        at: Descent = Descent(point, *objective(point), search.pairs)
+        cost, first, count = time.perf_counter() - began, at.value, 0
+        while count < ITERATIONS and time.perf_counter() + 2.5 * cost < deadline:
+            new = descend(
+                objective,
+                at,
+                lambda g: flatten(metric(unflatten(g, like)), like),
+                notes.get("error", 0) / 10 + 1e-15 * abs(at.value),
+            )
+            if new is None:
+                break
+            at, count = new, count + 1
+        late = time.perf_counter() + 2.5 * cost >= deadline
+
+        state = replace(search.state, tensors=tuple(unflatten(at.point, like)))
+        checked, energy = self._checked(state, notes["chi"])
+        best = checked if energy < notes["best"] else search.best
+        gain, error = (first if notes["last"] is None else notes["last"]) - energy, abs(energy - at.value)
+        notes |= {"best": min(energy, notes["best"]), "last": energy, "error": error}
+        notes |= {"iterations": notes["iterations"] + count, "steps": notes["steps"] + 1}
+        coarse = (
+            notes["chi"]
+            and error > max(TRUSTED_GAIN * gain, ITERATIONS * TOLERANCE * size)
+            and notes["chi"] < 8 * self.bond_dim**2
+        )
+        if coarse:
+            notes["chi"] = round(1.25 * notes["chi"])
+        ends = {
+            "max_seconds": late,
+            "converged": gain < ITERATIONS * TOLERANCE * size and not coarse,
+            "max_steps": notes["steps"] == MAX_STEPS and not self.max_seconds,
+        }
+        stopped_by = next((name for name, met in ends.items() if met), None)
+        return Position(
+            Search(state, best, at.pairs),
+            Clock(bond_dim=best.bond_dim, stopped_by=stopped_by, notes=notes | {"gain": gain / max(count, 1)}),
+        )
+
+    def state(self, position: Position) -> State:
+        return position.work.best if isinstance(position.work, Search) else self.start.state(position)
+
+    def save(self, position: Position) -> dict[str, np.ndarray]:
+        if not isinstance(search := position.work, Search):
+            return self.start.save(position)
+        arrays = {"pairs": np.array([[step.numpy(), change.numpy()] for step, change, _ in search.pairs])}
+        for name, state in (("state", search.state), ("best", search.best)):
+            tensors, weights = state.arrays()
+            arrays |= {
+                f"{name} {number}": array
+                for number, array in enumerate([np.array(state.log_scale), *tensors, *weights])
+            }
+        return arrays
+
+    def load(self, arrays: Mapping[str, np.ndarray], clock: Clock) -> Position:
+        if "pairs" not in arrays:
+            return self.start.load(arrays, clock)
+
+        def state(name: str) -> Peps:
+            log_scale, *own = (arrays[f"{name} {n}"] for n in range(1 + self.lattice.sites + len(self.lattice.bonds)))
+            return peps_from_arrays(
+                self.lattice,
+                self.hamiltonian.site,
+                own[: self.lattice.sites],
+                own[self.lattice.sites :],
+                float(log_scale),
+            )
+
+        steps = [[tensor(array, (ENTRY,)) for array in pair] for pair in arrays["pairs"]]
+        return Position(Search(state("state"), state("best"), tuple((a, b, dot(a, b)) for a, b in steps)), clock)
+
+    def fraction(self, clock: Clock) -> float | None:
+        return min(clock.notes["seconds"] / self.max_seconds, 1) if self.max_seconds else None
+
+    def report(self, clock: Clock) -> dict[str, Any]:
+        notes, warnings = clock.notes, []
+        if clock.stopped_by == "no_contraction":
+            warnings.append(
+                "this lattice allows no controlled contraction, so the state is simple update's, not optimised"
+            )
+        elif clock.stopped_by != "converged":
+            gain = notes["gain"] / self.lattice.sites
+            warnings.append(f"stopped by {clock.stopped_by} while an iteration still gained {gain:.0e} a site")
+        return {
+            "discarded_weight": 0.0,
+            "iterations": notes["iterations"],
+            "chi": notes["chi"] or None,
+            "warnings": warnings,
+        }
