@@ -25,7 +25,7 @@ SEARCH_WORK = 1e6  # one greedy trial's time on one tensor
 POLISH_WORK = 1e8  # reordering the branches at one step
 
 MAX_WORK = 1e17  # multiplications; weeks on a CPU and hours on a GPU
-HOPELESS = 1e6 * MAX_WORK  # no search gains this much
+HOPELESS = 1e6  # no search gains this factor on its first trial
 
 
 @dataclass(frozen=True)
@@ -124,16 +124,20 @@ def _polished(tree: Tree) -> Tree:
 
 
 @functools.lru_cache(maxsize=512)
-def find_tree(network: Network, hints: tuple[Order, ...] = (), uses: float = 1) -> Tree:
+def find_tree(network: Network, hints: tuple[Order, ...] = (), uses: float = 1, max_work: float = MAX_WORK) -> Tree:
     """A cheap tree. The search goes on while it costs much less than `uses` contractions would.
 
-    `hints` are orders of the tensors to try as well: on a lattice, a plain sweep is hard to beat.
+    `hints` are orders of the tensors to try as well: on a lattice, a plain sweep is hard to beat. The caller has
+    another way past `max_work`, so no search is worth more.
     """
     count = len(network.inputs)
-    best = min((grow_tree(network, in_order(order)) for order in (*hints, range(count))), key=Tree.work)
+    best = first = min((grow_tree(network, in_order(order)) for order in (*hints, range(count))), key=Tree.work)
 
     def worth(effort: float) -> bool:
-        return uses * (best.work() - STEP_WORK * len(best.path)) > 5 * effort
+        work = uses * (best.work() - STEP_WORK * len(best.path))
+        return min(work, max_work) > 5 * effort and (
+            (best is first and not hints) or work < max_work * (100 if hints else HOPELESS)
+        )
 
     if count < 3 or not worth(count * SEARCH_WORK):
         return best
@@ -143,11 +147,11 @@ def find_tree(network: Network, hints: tuple[Order, ...] = (), uses: float = 1) 
         return grow_tree(network, _pairs(optimize_optimal(*_problem(network), use_ssa=True), count))
     for trials in (1, 4, 16, 64):
         stop_if_asked()
-        if not worth(trials * count * SEARCH_WORK) or (trials > 1 and best.work() > HOPELESS):
+        if not worth(trials * count * SEARCH_WORK):
             break
         steps = RandomGreedyOptimizer(max_repeats=trials, seed=trials, parallel=False).ssa_path(*_problem(network))
         best = min(best, grow_tree(network, _pairs(steps, count)), key=Tree.work)
-    return _polished(best) if worth(min(count, 64) * POLISH_WORK) and best.work() < HOPELESS else best
+    return _polished(best) if worth(min(count, 64) * POLISH_WORK) else best
 
 
 def find_slices(

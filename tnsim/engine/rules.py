@@ -17,6 +17,8 @@ def conjugate(xp: Any, array: Any) -> Any:
 
 def unbroadcast(xp: Any, gradient: Any, shape: tuple[int, ...]) -> Any:
     """Sum over the axes along which an array of this shape was repeated."""
+    if gradient.shape == shape:
+        return gradient
     padded = (1,) * (gradient.ndim - len(shape)) + shape
     axes = tuple([axis for axis, size in enumerate(padded) if size != gradient.shape[axis]])
     return xp.reshape(xp.sum(gradient, axis=axes) if axes else gradient, shape)

@@ -7,6 +7,7 @@ The tape is a list, so neither its depth nor Python's recursion limit matters.
 
 import contextlib
 import contextvars
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -19,27 +20,33 @@ from tnsim.inputs.values import show_bytes
 Back = Callable[..., Sequence[Any]]  # from the gradient of each output, or None, to that of each input
 
 
+@functools.cache
+def _describe(dtype: Any) -> tuple[int, bool]:
+    """An entry's bytes, and whether it is complex, for any library's type."""
+    name = str(dtype)
+    return 16 if "128" in name else 4 if "32" in name else 8, "complex" in name
+
+
 def nbytes(array: Any) -> int:
-    name = str(getattr(array, "dtype", ""))
-    return math.prod(getattr(array, "shape", ())) * (16 if "128" in name else 4 if "32" in name else 8)
+    return math.prod(array.shape) * _describe(array.dtype)[0] if hasattr(array, "dtype") else 0
 
 
 def is_complex(array: Any) -> bool:
-    return isinstance(array, complex) or "complex" in str(getattr(array, "dtype", ""))
+    return _describe(array.dtype)[1] if hasattr(array, "dtype") else isinstance(array, complex)
 
 
 @dataclass(eq=False)
 class Tape:
     device: Any
     budget: int
-    steps: list[tuple[Back, list["Traced | None"], range]] = field(default_factory=list)
-    count: int = 0  # of traced values
+    steps: list[tuple[Back, tuple[int, ...], range]] = field(default_factory=list)
+    real: list[bool] = field(default_factory=list)  # for each traced value, by its number
     held: dict[int, Any] = field(default_factory=dict)  # the arrays that the way back needs, by identity
     size: int = 0
 
     def trace(self, value: Any) -> "Traced":
-        self.count += 1
-        return Traced(value, self.count - 1, self)
+        self.real.append(not is_complex(value))
+        return Traced(value, len(self.real) - 1, self)
 
     def hold(self, arrays: Sequence[Any]) -> None:
         for array in arrays:
@@ -62,10 +69,9 @@ class Tape:
             given = [found.pop(number, None) for number in outputs]
             if all(gradient is None for gradient in given):
                 continue
-            for source, gradient in zip(inputs, back(*given)):
-                if source is not None and gradient is not None:
-                    number, wants_real = source.number, source.value
-                    gradient = xp.real(gradient) if wants_real and is_complex(gradient) else gradient
+            for number, gradient in zip(inputs, back(*given)):
+                if number >= 0 and gradient is not None:
+                    gradient = xp.real(gradient) if self.real[number] and is_complex(gradient) else gradient
                     found[number] = found[number] + gradient if number in found else gradient
         return [found[leaf.number] if leaf.number in found else xp.zeros_like(leaf.value) for leaf in leaves]
 
@@ -102,9 +108,8 @@ def record(inputs: Sequence[Any], outputs: Sequence[Any], back: Back, needs: Seq
     if tape is not current_tape.get():
         raise InputError("a value that is being differentiated was used outside its function, or in another thread.")
     tape.hold(needs)
-    # Only each input's number, and whether it is real, is kept: most values can be freed at once.
-    sources = [Traced(not is_complex(own.value), own.number, tape) if type(own) is Traced else None for own in inputs]
-    tape.steps.append((back, sources, range(tape.count, tape.count + len(outputs))))
+    sources = tuple([own.number if type(own) is Traced else -1 for own in inputs])  # so most values are freed at once
+    tape.steps.append((back, sources, range(len(tape.real), len(tape.real) + len(outputs))))
     return [tape.trace(output) for output in outputs]
 
 

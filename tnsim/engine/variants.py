@@ -102,7 +102,7 @@ def plan_variants(
         return width * (max(steps, default=0) + 2 * sum(held) * bool(variants))
 
     uses = 10 if variants else 1  # about how many contractions all the variants cost
-    tree = find_tree(network, hints, uses)
+    tree = find_tree(network, hints, uses, max_work)
     tree, sliced = find_slices(
         tree, bytes_needed, resources().memory, max_work=max_work / uses, at_least=least_slices(uses * tree.work())
     )

@@ -39,7 +39,7 @@ def exact_energy(kets: Kets, hamiltonian: Hamiltonian, max_work: float) -> Any:
     questions = questions_of(hamiltonian)
     network = exact_way(kets, hamiltonian.site, questions, max_work).network
     if network is None:
-        return vector_energy(state_vector(kets)[0], hamiltonian)
+        return vector_energy(state_vector(kets, uses=100)[0], hamiltonian)
     return _number(network.answers().weighted_sum(questions))
 
 

@@ -1,7 +1,7 @@
 """Which environment measures a state: the cheapest controlled one that can meet the tolerance."""
 
 import contextlib
-import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
@@ -99,18 +99,21 @@ class _Choice:
         self.automatic = spec.contraction == "auto" and not spec.chi
         self.boundary = BoundaryContraction(kets, survey.questions) if find_rows(state.lattice) else None
 
-    @functools.cached_property
-    def _affordable(self) -> ExactWay | None:
-        with contextlib.suppress(TooLargeError):
-            return exact_way(self.kets, self.state.site, self.survey.questions, AFFORDABLE)
-        return None
-
     def exact_within(self, work: float) -> ExactWay | None:
         """The search for a path is itself costly, so it starts only if a sweep's width leaves hope."""
         sites = self.state.lattice.sites
-        width = min(self.boundary.narrowest() ** 2, self.state.site.dim ** min(sites, 99)) if self.boundary else 0
-        found = self._affordable if self.automatic and width * sites < work else None
-        return found if found and found.work <= work else None
+        width = (
+            min((self.boundary.narrowest() * self.state.bond_dim) ** 2, self.state.site.dim ** min(sites, 99))
+            if self.boundary
+            else 0
+        )
+        if self.automatic and width * sites < work:
+            with contextlib.suppress(TooLargeError):  # a round limit lets one search serve several calls
+                found = exact_way(
+                    self.kets, self.state.site, self.survey.questions, 10.0 ** math.ceil(math.log10(work))
+                )
+                return found if found.work <= work else None
+        return None
 
     def first(self) -> ExactWay | BoundaryContraction | None:
         """What to start with. None is belief propagation."""

@@ -122,8 +122,10 @@ class Variational:
     def _objective(self, like: Peps, chi: int) -> Objective:
         guesses: list[Boundaries] = [{} for _ in find_rows(self.lattice)]
 
+        heavy = bool(chi) and BoundaryContraction(bare_kets(like), questions_of(self.hamiltonian)).is_heavy(chi)
+
         def part(tensors: list[Tensor], direction: int) -> Any:
-            kets = bare_kets(replace(like, tensors=tuple(tensors)))
+            kets = bare_kets(replace(like, tensors=tuple(tensors)), weighted=False)
             if chi:
                 return boundary_energy(kets, self.hamiltonian, chi, guesses[direction], direction)
             return exact_energy(kets, self.hamiltonian, math.inf)
@@ -134,6 +136,7 @@ class Variational:
                 parts = parallel_map(
                     lambda n: differentiate(functools.partial(part, direction=n), tensors),
                     range(len(guesses) if chi else 1),
+                    heavy,
                 )
             gradients = [flatten(own, like.tensors) for _, own in parts]
             return sum(value for value, _ in parts), sum(gradients[1:], gradients[0])

@@ -39,6 +39,7 @@ from tnsim.engine import (
 from tnsim.peps.kets import Kets, Pair
 from tnsim.peps.rows import Rows
 
+RESCALE_EVERY = 3  # sites; few enough for the range of single precision
 NOISE = 1e-3  # on a guess, so that it overlaps every direction
 
 
@@ -171,8 +172,9 @@ def pass_row(
                 block = chain(env, *steps[place], then=own)
                 new[place] = qr(chain(block, ahead[place]), (link,), "link")[0].rename({"link": link})
                 env = chain(block, new[place].conj())
-            env, factor = normalise(env)
-            factors.append(factor.data)
+            if place % RESCALE_EVERY == 0 or place == places[-1]:
+                env, factor = normalise(env)
+                factors.append(factor.data)
             ahead[place] = behind
         places, rightward = places[::-1], not rightward
 

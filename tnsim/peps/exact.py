@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tnsim.engine import Tensor, contract_scaled, finite, squeeze
+from tnsim.engine import Tensor, compile_network, finite, squeeze
 from tnsim.engine.paths import Network, find_tree
 from tnsim.engine.variants import Change, Changes, Node, VariantPlan, contract_variants, plan_variants
 from tnsim.errors import ZeroStateError
@@ -94,8 +94,9 @@ def vector_work(kets: Kets) -> float:
     return find_tree(Network(inputs, sizes, tuple(bonds + site for site in sites))).work()
 
 
-def state_vector(kets: Kets) -> tuple[Tensor, float]:
+def state_vector(kets: Kets, uses: float = 1) -> tuple[Tensor, float]:
     """The amplitudes, with a leg named by each site's number, and their log scale."""
     legs = [(PHYS, site) for site in range(kets.lattice.sites)]
-    vector, log_scale = contract_scaled(*_single_layer(kets), output=legs)
+    layer = _single_layer(kets)
+    vector, log_scale = compile_network(*layer, output=legs, uses=uses).scaled(*layer)
     return vector.rename({leg: leg[1] for leg in legs}), kets.log_scale + log_scale

@@ -109,11 +109,11 @@ def kets_of(state: Peps) -> Kets:
     return Kets(state.lattice, whole.tensors, whole.bond_dims, whole.log_scale)
 
 
-def bare_kets(state: Peps) -> Kets:
-    """The kets in the state's own gauge, site by site, in steps that a tape can follow."""
+def bare_kets(state: Peps, weighted: bool = True) -> Kets:
+    """The kets in the state's own gauge, in steps that a tape can follow. Weights of 1 can be skipped."""
     tensors, factors = [], []
     for t, bonds in zip(state.tensors, state.lattice.incident):
-        for bond in bonds:
+        for bond in bonds if weighted else ():
             t = t * sqrt(state.weights[bond])
         t, factor = normalise(t)
         tensors.append(t)
