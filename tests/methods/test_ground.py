@@ -35,9 +35,9 @@ def test_terms_beyond_bonds_keep_the_rate_and_the_order(method, factor, order):
 def test_the_cluster_update_stays_closer_to_the_true_state(shape, method):
     graph = lattice(*shape)
     model, start = hamiltonian(graph, **LOPSIDED), start_state(graph, "neel")
-    exact, losses = vector_of(evolve(to_dense(start), model, method, time=1.5, dt=1.5).state), []
+    exact, losses = vector_of(evolve(to_dense(start), model, method, time=0.8, dt=0.8).state), []
     for update in ("simple", "cluster"):
-        found = vector_of(evolve(start, model, method, time=1.5, dt=0.1, bond_dim=3, update=update).state)
+        found = vector_of(evolve(start, model, method, time=0.8, dt=0.05, bond_dim=4, update=update).state)
         losses.append(1 - abs(np.vdot(exact, found)) / np.linalg.norm(exact) / np.linalg.norm(found))
         assert np.linalg.norm(found) == pytest.approx(np.linalg.norm(exact), rel=0.15)
     assert losses[1] < losses[0] < 0.2

@@ -49,6 +49,7 @@ class Circuit(SteppedStage):
     unitary = True
 
     def __init__(self, spec: CircuitSpec, hamiltonian: Hamiltonian, kind: str) -> None:
+        hamiltonian.lattice.require_finite("a circuit")
         if hamiltonian.site.name != "spin-1/2":
             raise InputError("a circuit acts on spin-1/2 sites. Remove model.site")
         self.spec, self.layers = spec, build_layers(spec.gates, hamiltonian.lattice, hamiltonian.parameters)

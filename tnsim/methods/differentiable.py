@@ -105,6 +105,7 @@ def apply_gate(
 ) -> State:
     """The state after one gate. A PEPS's bonds grow by the gate's rank at any angle, up to any `bond_dim`."""
     with about("apply_gate"), using(device=state.device):
+        state.lattice.require_finite("a single gate")
         kind = find_gate(name, angle is not None)
         (place,) = find_places(state.lattice, [[integer(site) for site in np.ravel(sites)]], kind.width)[0].tolist()
         if state.site.dim != 2 or len(set(place)) < len(place):

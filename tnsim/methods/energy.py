@@ -9,9 +9,10 @@ from tnsim.methods.environments import exact_way
 from tnsim.model.hamiltonians import Hamiltonian
 from tnsim.model.readings import Questions
 from tnsim.peps.answers import joined
-from tnsim.peps.boundary_reading import Boundaries, BoundaryContraction
+from tnsim.peps.boundary_reading import Boundaries
 from tnsim.peps.exact import state_vector
 from tnsim.peps.kets import Kets
+from tnsim.peps.ladder import contraction_of
 
 
 @functools.lru_cache(maxsize=16)
@@ -36,6 +37,7 @@ def vector_energy(vector: Tensor, hamiltonian: Hamiltonian) -> Any:
 
 
 def exact_energy(kets: Kets, hamiltonian: Hamiltonian, max_work: float) -> Any:
+    kets.lattice.require_finite("an exact expectation value")
     questions = questions_of(hamiltonian)
     network = exact_way(kets, hamiltonian.site, questions, max_work).network
     if network is None:
@@ -48,7 +50,8 @@ def boundary_energy(
 ) -> Any:
     """All of it, or the share of the terms that one direction's rows serve. `boundaries` holds guesses, if any."""
     questions = questions_of(hamiltonian)
-    parts = BoundaryContraction(kets, questions).answers(chi, boundaries, kets, kets, direction)
+    contraction = contraction_of(kets, questions)
+    parts = contraction.energy_answers(chi, boundaries, direction) if contraction else []
     return _number(joined(parts).weighted_sum(questions)) if parts else 0.0
 
 

@@ -16,11 +16,11 @@ from tnsim.model.lattices import Lattice
 from tnsim.model.observables import Survey
 from tnsim.model.readings import Questions, Reading
 from tnsim.model.sites import Site
-from tnsim.peps.boundary_reading import BoundaryContraction
 from tnsim.peps.bp_reading import bp_reading
+from tnsim.peps.ctmrg import cell_sides
 from tnsim.peps.exact import ExactContraction, plan_exact, product_reading, state_vector, vector_work
 from tnsim.peps.kets import Kets, kets_of
-from tnsim.peps.ladder import chis_up_to, climb, growing_chis
+from tnsim.peps.ladder import Contraction, chis_up_to, climb, contraction_of, growing_chis
 from tnsim.peps.loops import graph_of
 from tnsim.peps.rows import find_rows
 from tnsim.peps.state import Peps
@@ -50,6 +50,11 @@ class ExactWay:
 
 
 def check_contraction(spec: ContractionSpec, lattice: Lattice, kind: str) -> None:
+    if lattice.is_infinite:
+        cell_sides(lattice)
+        if kind == "dense" or spec.contraction in ("exact", "bp"):
+            raise InputError("an infinite lattice takes state.kind peps, and measure.contraction auto or boundary.")
+        return
     if kind == "dense":
         return  # always exact, so that one changed word cross-checks any run
     if (spec.contraction == "boundary" or (spec.chi and spec.contraction == "auto")) and not find_rows(lattice):
@@ -96,8 +101,8 @@ class _Choice:
 
     def __init__(self, state: Peps, kets: Kets, survey: Survey, spec: ContractionSpec) -> None:
         self.state, self.kets, self.survey, self.spec = state, kets, survey, spec
-        self.automatic = spec.contraction == "auto" and not spec.chi
-        self.boundary = BoundaryContraction(kets, survey.questions) if find_rows(state.lattice) else None
+        self.automatic = spec.contraction == "auto" and not spec.chi and not state.lattice.is_infinite
+        self.boundary = contraction_of(kets, survey.questions)
 
     def exact_within(self, work: float) -> ExactWay | None:
         """The search for a path is itself costly, so it starts only if a sweep's width leaves hope."""
@@ -115,7 +120,7 @@ class _Choice:
                 return found if found.work <= work else None
         return None
 
-    def first(self) -> ExactWay | BoundaryContraction | None:
+    def first(self) -> ExactWay | Contraction | None:
         """What to start with. None is belief propagation."""
         if self.spec.contraction == "exact":
             return exact_way(self.kets, self.state.site, self.survey.questions, MAX_EXACT)
@@ -123,7 +128,7 @@ class _Choice:
             return self.exact_within(1e8 * self.state.lattice.sites)
         return self.boundary or self.exact_within(AFFORDABLE)
 
-    def chis(self, boundary: BoundaryContraction, first: int) -> tuple[list[int], list[int]]:
+    def chis(self, boundary: Contraction, first: int) -> tuple[list[int], list[int]]:
         """The chis to climb, and those of them that fit the memory budget."""
         spec = self.spec
         chis = chis_up_to(spec.chi) if spec.chi else growing_chis(first, spec.max_chi or MAX_CHI)
@@ -139,7 +144,7 @@ class _Choice:
         return chis, fitting
 
 
-def _climb(choice: _Choice, boundary: BoundaryContraction, first: int, say: Progress) -> Reading:
+def _climb(choice: _Choice, boundary: Contraction, first: int, say: Progress) -> Reading:
     """Raise chi until the survey converges, or until an exact contraction is the cheaper way on."""
     spec, (chis, fitting) = choice.spec, choice.chis(boundary, first)
     readings, done = climb(boundary, fitting, spec.tolerance), list[Reading]()
@@ -187,7 +192,7 @@ def measurement_costs(state: Peps, survey: Survey, spec: ContractionSpec) -> dic
     """From the state's shapes alone: the contraction, its likely chi, work and bytes, and the most bytes."""
     choice = _Choice(state, Kets(state.lattice, state.tensors, state.bond_dims, 0.0), survey, spec)
     way = None if spec.contraction == "bp" or state.bond_dim == 1 else choice.first()
-    if isinstance(way, BoundaryContraction):
+    if isinstance(way, Contraction):
         fitting = choice.chis(way, 1)[1]
         likely = [chi for chi in fitting if spec.chi or chi <= max(TYPICAL_CHI * state.bond_dim**2, 12)] or fitting[:1]
         work, threads = sum(map(way.work, likely)), resources().threads

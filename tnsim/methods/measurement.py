@@ -53,16 +53,25 @@ def take_survey(
         # Nothing is known. A finite figure keeps the output valid JSON: all that the bonds could add to the norm.
         reading = replace(reading, log_norm_error=sum(map(math.log, state.bond_dims)))
     results = survey.results(reading)
+    if survey.wants_length and reading.correlation_length:  # it converges slowly, so it is given with its last change
+        length, before = (
+            reading.correlation_length(),
+            reading.earlier[-1].correlation_length if reading.earlier else None,
+        )
+        change = abs(length - before()) if before else 0.0
+        lengths = {"correlation_length": Result(length, 3 * change, 3 * change <= survey.tolerance)}
+    else:
+        lengths = {}
     convergence = [
         {"chi": own.chi}
         | {name: result.value for name, result in survey.results(own).items() if name.endswith("_per_site")}
         for own in (*reading.earlier, reading)
         if own.chi
     ]
-    doubtful = [name for name, result in results.items() if not result.contraction_converged]
+    doubtful = [name for name, result in (results | lengths).items() if not result.contraction_converged]
     doubt = f"the contraction's error is over the tolerance of {survey.tolerance:g} for {', '.join(doubtful)}"
     return Measurement(
-        results, reading.contraction, reading.chi, [*[doubt] * bool(doubtful), *reading.warnings], convergence
+        results | lengths, reading.contraction, reading.chi, [*[doubt] * bool(doubtful), *reading.warnings], convergence
     )
 
 

@@ -65,6 +65,7 @@ def to_dense(state: State) -> Dense:
     """The state vector of a small state."""
     if isinstance(state, Dense):
         return state
+    state.lattice.require_finite("a state vector")
     check_room(state.lattice, state.site, any(t.is_complex for t in state.tensors))
     return dense_from_tensor(state.lattice, state.site, *state_vector(kets_of(state)))
 
@@ -81,6 +82,7 @@ def build_state(
     """Any start but a stored one, and what it was."""
     with about("state.start"):
         if spec.kind == "dense":
+            lattice.require_finite("state.kind dense")
             check_room(lattice, site, is_complex=False)
         if spec.start == "random":
             if spec.bond_dim is None:

@@ -25,15 +25,16 @@ from tnsim.methods.stage import Clock, Position
 from tnsim.methods.states import State
 from tnsim.model.hamiltonians import Hamiltonian
 from tnsim.model.observables import build_survey
-from tnsim.peps.boundary_reading import Boundaries, BoundaryContraction
+from tnsim.peps.boundary_reading import Boundaries
 from tnsim.peps.kets import bare_kets, kets_of
+from tnsim.peps.ladder import contraction_of
 from tnsim.peps.metric import inverse_metric
-from tnsim.peps.rows import find_rows
 from tnsim.peps.state import PHYS, Peps, peps_from_arrays, reachable_dims
 
 ITERATIONS = 20  # between checks
 NOISE = 0.03  # on the start, which breaks the symmetry that the gradient would keep
 TOLERANCE = 1e-8  # converged once an iteration gains less than this for each site, in units of Hamiltonian.scale
+SHAKE_GAIN = 1e-6  # likewise: a converged state is shaken again for as long as that gains this much
 MAX_STEPS = 150
 START_SHARE = 0.25  # of max_seconds, at most, for imaginary time
 MAX_EXACT_WORK = 1e11  # multiplications for one energy
@@ -84,30 +85,31 @@ class Variational:
             new.work, replace(new.clock, step=position.clock.step + 1, notes=new.clock.notes | {"seconds": seconds})
         )
 
-    def _first_search(self, start: Any, clock: Clock) -> Position:
-        """Choose the contraction, check the start, and bring its tensors to full size with some noise."""
-        kets, random = kets_of(start), np.random.default_rng([self.seed, 3])
+    def _shaken(self, start: Peps, count: int) -> Peps:
+        """With its tensors at full size, and some noise."""
+        kets, random = kets_of(start), np.random.default_rng([self.seed, 3, count])
         dims = np.maximum(reachable_dims(self.lattice, start.site.dim, self.bond_dim), kets.dims).tolist()
         tensors = []
         for t, bonds in zip(kets.tensors, self.lattice.incident):
             shape = (start.site.dim, *[dims[bond] for bond in bonds])
             noise = random.normal(size=shape) + (0 if self.hamiltonian.is_real else 1j * random.normal(size=shape))
-            noisy = tensor(noise * NOISE / np.linalg.norm(noise), (PHYS, *bonds))
+            noisy = tensor(noise * NOISE * (1 + 2 * bool(count)) / np.linalg.norm(noise), (PHYS, *bonds))
             tensors.append(noisy + resize(t, {bond: dims[bond] for bond in bonds}))
         weights = tuple(tensor(np.ones(dim), (bond,)) for bond, dim in enumerate(dims))
-        state = Peps(self.lattice, start.site, tuple(tensors), weights)
+        return Peps(self.lattice, start.site, tuple(tensors), weights)
 
-        chi = max(8, self.bond_dim**2) if find_rows(self.lattice) else None
-        limit = (
-            3 * BoundaryContraction(bare_kets(state), questions_of(self.hamiltonian)).work(chi)
-            if chi
-            else MAX_EXACT_WORK
-        )
-        with contextlib.suppress(TooLargeError):
-            exact_way(bare_kets(state), state.site, questions_of(self.hamiltonian), limit)
-            chi = 0
+    def _first_search(self, start: Any, clock: Clock) -> Position:
+        """Choose the contraction, and check the start."""
+        state = self._shaken(start, 0)
+        contraction = contraction_of(bare_kets(state), questions_of(self.hamiltonian))
+        chi = max(8, self.bond_dim**2) if contraction else None
+        if not self.lattice.is_infinite:
+            limit = 3 * contraction.work(chi) if contraction and chi else MAX_EXACT_WORK
+            with contextlib.suppress(TooLargeError):
+                exact_way(bare_kets(state), state.site, questions_of(self.hamiltonian), limit)
+                chi = 0
         best, energy = self._checked(start, chi)
-        notes = clock.notes | {"start": None, "chi": chi, "best": energy, "last": None, "steps": 0}
+        notes = clock.notes | {"start": None, "chi": chi, "best": energy, "shaken_at": energy, "last": None, "steps": 0}
         return Position(
             Search(state, best),
             Clock(bond_dim=best.bond_dim, stopped_by="no_contraction" if chi is None else None, notes=notes),
@@ -117,12 +119,14 @@ class Variational:
         """The state normalised, and its energy by a better contraction than the optimiser's."""
         keys = {"chi": round(1.6 * chi)} if chi else {"contraction": "bp" if chi is None else "exact"}
         found = take_survey(state, self.survey, ContractionSpec.parse(keys))
-        return replace(state, log_scale=state.log_scale - found["log_norm"].value), found["energy"].value
+        log_norm, energy = (found[f"{name}_per_site"].value * self.lattice.sites for name in ("log_norm", "energy"))
+        return replace(state, log_scale=state.log_scale - log_norm), energy
 
     def _objective(self, like: Peps, chi: int) -> Objective:
-        guesses: list[Boundaries] = [{} for _ in find_rows(self.lattice)]
+        contraction = contraction_of(bare_kets(like), questions_of(self.hamiltonian)) if chi else None
+        guesses: list[Boundaries] = [{} for _ in range(contraction.shares if contraction else 1)]
 
-        heavy = bool(chi) and BoundaryContraction(bare_kets(like), questions_of(self.hamiltonian)).is_heavy(chi)
+        heavy = contraction is not None and contraction.is_heavy(chi)
 
         def part(tensors: list[Tensor], direction: int) -> Any:
             kets = bare_kets(replace(like, tensors=tuple(tensors)), weighted=False)
@@ -135,7 +139,7 @@ class Variational:
             with blas_threads(1) if chi else contextlib.nullcontext():
                 parts = parallel_map(
                     lambda n: differentiate(functools.partial(part, direction=n), tensors),
-                    range(len(guesses) if chi else 1),
+                    range(len(guesses)),
                     heavy,
                 )
             gradients = [flatten(own, like.tensors) for _, own in parts]
@@ -178,14 +182,18 @@ class Variational:
         )
         if coarse:
             notes["chi"] = round(1.25 * notes["chi"])
+        settled, pairs = gain < ITERATIONS * TOLERANCE * size and not coarse, at.pairs
+        if settled and notes["best"] < notes["shaken_at"] - SHAKE_GAIN * size:  # it may be a saddle, or a poor minimum
+            settled, pairs, state = False, (), self._shaken(best, notes["steps"])
+            notes |= {"shaken_at": notes["best"], "last": None}
         ends = {
             "max_seconds": late,
-            "converged": gain < ITERATIONS * TOLERANCE * size and not coarse,
+            "converged": settled,
             "max_steps": notes["steps"] == MAX_STEPS and not self.max_seconds,
         }
         stopped_by = next((name for name, met in ends.items() if met), None)
         return Position(
-            Search(state, best, at.pairs),
+            Search(state, best, pairs),
             Clock(bond_dim=best.bond_dim, stopped_by=stopped_by, notes=notes | {"gain": gain / max(count, 1)}),
         )
 

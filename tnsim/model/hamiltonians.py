@@ -99,7 +99,7 @@ class Hamiltonian:
         parts = [np.zeros(0)]
         for term in self.terms:
             values = term.coefficients
-            for operator, sites in zip(term.operators, term.places.T):
+            for operator, sites in zip(term.operators, term.places.T % self.lattice.sites):
                 values = values * np.einsum("np,pq,nq->n", vectors[sites].conj(), operator, vectors[sites])
             parts.append(values)
         return np.concatenate(parts)

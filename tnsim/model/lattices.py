@@ -16,6 +16,7 @@ from tnsim.inputs.values import integer, one_of, shown
 from tnsim.model.cell import BUILT_IN, Link, UnitCell, built_in_cell, read_cell
 
 MAX_SITES = 1_000_000
+WRAPS = 1024  # on an infinite lattice, a site in another copy of the cell has the wraps, modulo this, in its number
 MAX_COORDINATION = 30  # an HDF5 dataset has at most 32 axes
 
 
@@ -42,7 +43,7 @@ class LatticeSpec(Spec):
     file: Path | None = None
     cell: UnitCell | None = None
     size: ListOf[Count] | None = None
-    boundary: Annotated[str, named("open", "cylinder", "periodic")] = "open"
+    boundary: Annotated[str, named("open", "cylinder", "periodic", "infinite")] = "open"
     trim: bool = False
     bonds: Annotated[list[list[Any]], PlainValidator(_graph_bonds), AsJson] | None = None
     sites: Count | None = None
@@ -83,6 +84,47 @@ class Lattice:
     def boundary(self) -> str:
         return self.spec.boundary
 
+    @property
+    def is_infinite(self) -> bool:
+        return self.boundary == "infinite"
+
+    @property
+    def was_enlarged(self) -> bool:
+        return self.cell is not None and math.prod(self.size) != math.prod(self.spec.size or ())
+
+    def require_finite(self, what: str) -> None:
+        if self.is_infinite:
+            raise InputError(f"{what} needs a finite lattice. Change lattice.boundary")
+
+    def in_copy(self, site: Any, dx: Any, dy: Any) -> Any:
+        """The number of a site in another copy of the repeating cell. Modulo `sites`, it is the site itself."""
+        return site + self.sites * ((dx % WRAPS) * WRAPS + dy % WRAPS) * self.is_infinite
+
+    def far_end(self, bond: int) -> int:
+        return self.in_copy(*self.bonds[bond, 1:].tolist())
+
+    def cell_of(self, site: int) -> tuple[int, int]:
+        """The unit cell, in the whole plane, of a site of any copy."""
+        assert self.coordinates is not None
+        wraps = (np.array(divmod(site // self.sites, WRAPS)) + WRAPS // 2) % WRAPS - WRAPS // 2
+        x, y = (self.coordinates[site % self.sites, :2] + wraps * self.size).tolist()
+        return x, y
+
+    def site_at(self, x: int, y: int, inside: int) -> int:
+        """Undo `cell_of`, on a lattice that wraps both ways."""
+        (dx, x), (dy, y) = divmod(x, self.size[0]), divmod(y, self.size[1])
+        return self.in_copy((x * self.size[1] + y) * self.sites // math.prod(self.size) + inside, dx, dy)
+
+    @cached_property
+    def cover(self) -> tuple["Lattice", np.ndarray]:
+        """A finite lattice that looks like this one nearby, and the bond here for each of its bonds."""
+        if not self.is_infinite or self.cell is None:
+            return self, np.arange(len(self.bonds))
+        size = [length * math.ceil(8 / length) for length in self.size[: len(self.cell.vectors)]]
+        torus = build_lattice(self.spec.model_copy(update={"size": size, "boundary": "periodic"}))
+        x, y, link = np.indices((*torus.size, len(self.cell.bonds))).reshape(3, -1)
+        return torus, ((x % self.size[0]) * self.size[1] + y % self.size[1]) * len(self.cell.bonds) + link
+
     def __repr__(self) -> str:
         shape = "x".join(map(str, self.size[: len(self.cell.vectors)])) + f" {self.boundary} " if self.cell else ""
         return f"{shape}{self.spec.kind or 'custom'} lattice, {self.sites} sites, {len(self.bonds)} bonds"
@@ -115,7 +157,7 @@ class Lattice:
         """Next-nearest pairs, as rows like those of `bonds`. On a graph: pairs that are two bonds apart."""
         if self.cell is not None and self.coordinates is not None:
             rows = _repeat(self.cell.next_links(), self.coordinates, self.size, self.boundary)[0]
-            return rows[rows[:, 0] != rows[:, 1]]
+            return rows[(rows[:, 0] != rows[:, 1]) | self.is_infinite]
         near = [{self.across(bond, site) for bond in bonds} for site, bonds in enumerate(self.incident)]
         pairs = {(a, b, 0, 0) for around in near for a in around for b in around - near[a] if a < b}
         return np.array(sorted(pairs), dtype=int).reshape(-1, 4)
@@ -203,6 +245,9 @@ def _from_cell(spec: LatticeSpec) -> Lattice:
     if spec.boundary == "cylinder" and len(lengths) == 1:
         raise InputError("lattice.boundary: a cylinder wraps y, which a chain lacks. Use periodic for a ring.")
     size = (lengths[0], (*lengths, 1)[1])
+    for a, b, *step in [bond.link for bond in cell.bonds] if spec.boundary == "infinite" else ():
+        while a == b and not (step[0] % size[0] or step[1] % size[1]):  # a gate needs two different tensors
+            size = (2 * size[0], size[1]) if step[0] else (size[0], 2 * size[1])
     coordinates = np.indices((*size, len(cell.sites))).reshape(3, -1).T
     bonds, links = _repeat([bond.link for bond in cell.bonds], coordinates, size, spec.boundary)
     if (bonds[:, 0] == bonds[:, 1]).any():
@@ -255,6 +300,8 @@ def build_lattice(spec: LatticeSpec) -> Lattice:
             f"lattice: site {coordination.argmax()} has {coordination.max()} bonds, over the limit of "
             f"{MAX_COORDINATION}. With state.kind dense, terms at listed places need no bonds."
         )
+    if spec.trim:
+        built.require_finite("lattice.trim")
     return _trimmed(built) if spec.trim else built
 
 

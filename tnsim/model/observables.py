@@ -6,10 +6,10 @@ from functools import cached_property
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from tnsim.errors import InputError
-from tnsim.inputs.spec import ListOf, Spec, named
+from tnsim.inputs.spec import Count, ListOf, Spec, named
 from tnsim.model.hamiltonians import Hamiltonian, ModelSpec, TermSpec, about, build_hamiltonian
 from tnsim.model.lattices import Lattice
 from tnsim.model.readings import Questions, Reading
@@ -17,7 +17,7 @@ from tnsim.model.sites import Site
 from tnsim.model.terms import At, Operators, Term, find_places, make_terms
 
 TOTALS = ("energy", "log_norm")
-SPECIAL = ("gradient",)  # observables that are not values of operators
+SPECIAL = ("gradient", "correlation_length")  # observables that are not values of operators
 RESERVED = (
     *("status", "remark", "folder", "contraction_converged", "samples", "failed", "unfinished", "unconverged", "walk"),
     *SPECIAL,
@@ -45,6 +45,10 @@ class ObservableSpec(Spec):
     terms: ListOf[TermSpec] = []  # a weighted sum of products, in place of one
     name: Annotated[str, BeforeValidator(_name)] | None = None
     at: At | None = None
+    line: Annotated[Count, Field(le=400)] | None = (
+        None  # the pairs from the site `at` to its copies, this many cells out
+    )
+    along: Annotated[str, named("x", "y")] = "x"
     reduce: Annotated[str, named("mean", "staggered", "abs_mean")] | None = None
 
     @model_validator(mode="after")
@@ -88,6 +92,20 @@ class Quantity:
         return np.concatenate([np.zeros(0), *(term.coefficients for term in self.terms)])
 
 
+def _line(lattice: Lattice, site: Site, spec: ObservableSpec, name: str) -> Quantity:
+    operators, (starts, _) = tuple(map(site.operator, str(spec.op).split())), find_places(lattice, spec.at or [0], 1)
+    if not lattice.is_infinite or lattice.coordinates is None or len(operators) != 2 or len(starts) != 1 or spec.reduce:
+        raise InputError(
+            "`line` takes two operators, one site in `at` and an infinite lattice. Otherwise list the places"
+        )
+    (x, y, inside), (dx, dy) = lattice.coordinates[starts[0, 0]].tolist(), (1, 0) if spec.along == "x" else (0, 1)
+    places = np.array(
+        [[starts[0, 0], lattice.site_at(x + n * dx, y + n * dy, inside)] for n in range(1, (spec.line or 0) + 1)]
+    )
+    term = Term(operators, places, np.ones(len(places)), np.full(len(places), -1))
+    return Quantity(name, (term,), "each", term.is_hermitian)
+
+
 def _observable(lattice: Lattice, site: Site, spec: ObservableSpec, parameters: Mapping[str, complex]) -> Quantity:
     name = str(spec.name or spec.op)
     if name in RESERVED:
@@ -95,6 +113,8 @@ def _observable(lattice: Lattice, site: Site, spec: ObservableSpec, parameters: 
     if spec.op is None:
         model = ModelSpec(kind="custom", site=site.name, terms=spec.terms)
         return Quantity(name, build_hamiltonian(lattice, model, parameters, name).terms, "sum")
+    if spec.line:
+        return _line(lattice, site, spec, name)
     places = find_places(lattice, spec.at, len(spec.op.split()))[0]
     if spec.reduce and not len(places):
         raise InputError("there are no places to average over. Change `at`")
@@ -107,7 +127,7 @@ def _observable(lattice: Lattice, site: Site, spec: ObservableSpec, parameters: 
     real = all(term.is_hermitian for term in terms)
     if spec.reduce:
         return Quantity(name, terms, *(("abs_sum", True) if spec.reduce == "abs_mean" else ("sum", real)))
-    return Quantity(name, terms, "each", real, places.tolist())
+    return Quantity(name, terms, "each", real, (places % lattice.sites).tolist())
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,6 +137,7 @@ class Survey:
     lattice: Lattice
     quantities: tuple[Quantity, ...]
     tolerance: float
+    wants_length: bool = False
 
     @cached_property
     def questions(self) -> Questions:
@@ -124,13 +145,18 @@ class Survey:
 
     @property
     def names(self) -> list[str]:
+        forms = ("", "_per_site")[self.lattice.is_infinite :]
         own = [quantity.name for quantity in self.quantities]
-        totals = [name + form for name in TOTALS if name in (*own, "log_norm") for form in ("", "_per_site")]
+        totals = [name + form for name in TOTALS if name in (*own, "log_norm") for form in forms]
         return totals + [name for name in own if name not in TOTALS]
 
     def only(self, names: Sequence[str]) -> "Survey":
         wanted = {*names, *[name.removesuffix("_per_site") for name in names if name in RESERVED]}
-        return replace(self, quantities=tuple(quantity for quantity in self.quantities if quantity.name in wanted))
+        return replace(
+            self,
+            quantities=tuple(quantity for quantity in self.quantities if quantity.name in wanted),
+            wants_length=False,
+        )
 
     def results(self, reading: Reading) -> dict[str, Result]:
         sites = self.lattice.sites
@@ -190,6 +216,9 @@ def build_survey(
     tolerance: float,
 ) -> Survey:
     quantities = {"energy": Quantity("energy", hamiltonian.terms, "sum")} if hamiltonian else {}
+    wants_length = any(spec.op == "correlation_length" for spec in observables)
+    if wants_length and not lattice.is_infinite:
+        raise InputError("measure.observables: correlation_length needs `boundary: infinite`.")
     for number, spec in enumerate(observables):
         if spec.op in (*TOTALS, "energy_per_site", "log_norm_per_site", *SPECIAL):
             continue
@@ -197,4 +226,4 @@ def build_survey(
             quantity = _observable(lattice, site, spec, hamiltonian.parameters if hamiltonian else {})
             if quantities.setdefault(quantity.name, quantity) is not quantity:
                 raise InputError(f"two observables are called {quantity.name!r}. Give each its own `name`")
-    return Survey(lattice, tuple(quantities.values()), tolerance)
+    return Survey(lattice, tuple(quantities.values()), tolerance, wants_length)

@@ -1,6 +1,6 @@
 """The questions that a measurement asks of an environment, and the form of its answers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -138,4 +138,5 @@ class Reading:
     spread: np.ndarray | float = 0.0
     chi: int | None = None
     warnings: tuple[str, ...] = ()
+    correlation_length: Callable[[], float] | None = None
     earlier: tuple["Reading", ...] = ()  # at smaller chi

@@ -103,7 +103,10 @@ def find_places(lattice: Lattice, at: str | list[Any] | None, width: int) -> tup
                 raise InputError(f"the lattice has no bonds labelled {label!r}. {hint}")
             bonds = np.flatnonzero([":" not in at or own == label for own in lattice.labels])
             return lattice.bonds[bonds, :2], bonds
-        at = lattice.next_bonds[:, :2].tolist()
+        pairs = lattice.next_bonds
+        if lattice.is_infinite:
+            return np.stack([pairs[:, 0], lattice.in_copy(*pairs[:, 1:].T)], axis=1), np.full(len(pairs), -1)
+        at = pairs[:, :2].tolist()
 
     rows = [at] if width > 1 and at and not any(map(np.ndim, at)) else [as_list(row) for row in at]
     for row in rows:
@@ -112,8 +115,16 @@ def find_places(lattice: Lattice, at: str | list[Any] | None, width: int) -> tup
         for site in row:
             if not 0 <= site < lattice.sites:
                 raise InputError(f"there is no site {site}. The lattice has sites 0 to {lattice.sites - 1}")
+    inside = [not any(wraps) for wraps in lattice.bonds[:, 2:].tolist()] if lattice.is_infinite else None
     joining = [
-        next((bond for bond in lattice.incident[row[0]] if [row[0], lattice.across(bond, row[0])] == row), -1)
+        next(
+            (
+                bond
+                for bond in lattice.incident[row[0]]
+                if [row[0], lattice.across(bond, row[0])] == row and (not inside or inside[bond])
+            ),
+            -1,
+        )
         for row in rows
     ]
     return np.array(rows, dtype=int).reshape(-1, width), np.array(joining, dtype=int)

@@ -1,6 +1,7 @@
 """The boundary environment at one chi: which rows serve which question, the passes, and the answers."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -41,6 +42,8 @@ class Rung:
     tail: float  # the sum of `Boundary.tail`
     exact: bool
     single: int  # 0: double precision; 1: the boundaries were found in single; 2: and measured in it
+    drift: float = 0.0  # how far an iteration may be from its limit
+    correlation_length: Callable[[], float] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,6 +155,14 @@ class BoundaryContraction:
         parallel_map(run_pass, [key for key in self.passes if direction in (None, key[0])], threaded)
         tasks = [task for task in self.tasks if direction in (None, task.direction)]
         return parallel_map(lambda task: self._answer(measured, task, chi, boundaries), tasks, threaded)
+
+    @property
+    def shares(self) -> int:
+        """The independent parts of an energy."""
+        return len(self.directions)
+
+    def energy_answers(self, chi: int, boundaries: Boundaries, share: int | None) -> list[Answers]:
+        return self.answers(chi, boundaries, self.kets, self.kets, share)
 
     def read(self, chi: int, boundaries: Boundaries, single: int = 0) -> Rung:
         passing, measured = (self.kets.single if single > level else self.kets for level in (0, 1))

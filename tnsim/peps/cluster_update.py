@@ -59,18 +59,22 @@ class Side:
 @functools.lru_cache(maxsize=8)
 def find_sides(lattice: Lattice) -> list[list[Side]]:
     """Two sides for each bond, which share no leg of its ends. They are empty where there are fewer loops."""
-    sides: list[list[Side]] = [[] for _ in lattice.pairs]
-    for loop in short_loops(Graph(lattice, lattice.incident)):
+    cover, bond_here = lattice.cover
+    sides: list[list[Side]] = [[] for _ in cover.pairs]
+    for loop in short_loops(Graph(cover, cover.incident)):
+        if lattice.is_infinite and np.abs(cover.bonds[list(loop), 2:]).sum(axis=0).max() % 2:
+            continue  # it goes round the cover, and is no loop of the plane
         for bond in loop:
-            (site, end), way, sites = lattice.pairs[bond], [bond], []
+            (site, end), way, sites = cover.pairs[bond], [bond], []
             while site != end:
-                way += loop.intersection(lattice.incident[site]) - {way[-1]}
-                sites.append(site := lattice.across(way[-1], site))
-            colours = lattice.colours[way[1:]].tolist()
+                way += loop.intersection(cover.incident[site]) - {way[-1]}
+                site = cover.across(way[-1], site)
+                sites.append(lattice.pairs[bond_here[way[-1]]][cover.pairs[way[-1]].index(site)])
+            colours = lattice.colours[bond_here[way[1:]]].tolist()
             side = Side(colours[0], tuple(zip(sites, zip(colours, colours[1:]))), colours[-1])  # noqa: RUF007
             if side.corners and all(side.first != own.first and side.second != own.second for own in sides[bond]):
                 sides[bond].append(side)
-    return [[*own, Side(), Side()][:2] for own in sides]
+    return [[*own, Side(), Side()][:2] for own in (sides[bond] for bond in np.unique(bond_here, return_index=True)[1])]
 
 
 def _grams(packed: Packed, corners: list[Corner], keep: tuple[int | str, ...] = ()) -> Tensor:

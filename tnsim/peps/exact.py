@@ -76,9 +76,14 @@ def product_reading(state: Peps, questions: Questions) -> Reading:
     rho = vectors[:, :, None] * vectors[:, None, :].conj()
     a, b = state.lattice.bonds[questions.bonds, :2].T
     densities = [*rho[questions.sites], *np.einsum("npq,nrs->nprqs", rho[a], rho[b])]
-    strings = [math.prod(np.trace(rho[site] @ op) for site, op in string.items()) for string in questions.strings]
+    strings = [
+        math.prod(np.trace(rho[site % len(rho)] @ op) for site, op in string.items()) for string in questions.strings
+    ]
     return Reading(
-        "exact", state.log_scale + log_norm + float(np.log(weights).sum()), questions.values(densities, strings)
+        "exact",
+        state.log_scale + log_norm + float(np.log(weights).sum()),
+        questions.values(densities, strings),
+        correlation_length=lambda: 0.0,
     )
 
 

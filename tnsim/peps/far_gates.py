@@ -37,11 +37,19 @@ class Widening:
 
 
 def far_rounds(lattice: Lattice, places: Sequence[Sequence[int]]) -> list[FarRound]:
-    graph, rounds = Graph(lattice, lattice.incident), list[tuple[FarRound, set[int]]]()
+    (cover, bond_here), rounds = lattice.cover, list[tuple[FarRound, set[int]]]()
     for number, place in enumerate(places):
-        tree = graph.tree(place)
+        there = (
+            [cover.site_at(*lattice.cell_of(site), site % lattice.sites % len(lattice.cell.sites)) for site in place]
+            if lattice.is_infinite and lattice.cell
+            else place
+        )
+        way = Graph(cover, cover.incident).tree(there)
+        tree, graph = frozenset(bond_here[list(way)].tolist()), Graph(lattice, lattice.incident)
         sites, colours = graph.sites(tree), tuple(sorted({int(lattice.colours[bond]) for bond in tree}))
-        if len(sites) != len(tree) + 1 or not sites.issuperset(place):
+        if lattice.is_infinite and len(sites) != len(way) + 1:
+            raise InputError("a term reaches two copies of one site, and no gate can. Make lattice.size larger")
+        if len(sites) != len(tree) + 1 or not sites.issuperset(site % lattice.sites for site in place):
             raise InputError(f"no bonds join the sites {list(place)} of a term, so a PEPS cannot hold it. Add a bond")
         own = next((own for own in rounds if own[0].colours == colours and own[1].isdisjoint(sites)), None)
         if own is None:
@@ -62,7 +70,7 @@ def split_gate(
         .reshape([d * d] * count)
     )
     owners: list[tuple[int, int | None]] = [
-        (site, None) for site in place
+        (site % lattice.sites, None) for site in place
     ]  # each axis's site, and its colour if a bond's
     left, found = set(tree), Widening({}, {})
 

@@ -49,6 +49,10 @@ class Kets:
     def single(self) -> "Kets":
         return replace(self, tensors=tuple(t.rounded(single=True) for t in self.tensors))
 
+    @property
+    def constant_kets(self) -> "Kets":
+        return replace(self, tensors=tuple(t.constant() for t in self.tensors))
+
     def constant(self, array: Any, legs: Legs = ()) -> Tensor:
         """A tensor on the kets' device, in their precision."""
         return tensor(array, legs, self.tensors[0].device).rounded(self.tensors[0].is_single)

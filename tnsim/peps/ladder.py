@@ -13,6 +13,9 @@ import numpy as np
 from tnsim.engine import resources
 from tnsim.model.readings import Questions, Reading
 from tnsim.peps.boundary_reading import Boundaries, BoundaryContraction, Rung
+from tnsim.peps.infinite_reading import InfiniteContraction
+from tnsim.peps.kets import Kets
+from tnsim.peps.rows import find_rows
 
 SMALLEST_TRUSTED = 4  # below this chi, differences say nothing
 # By the number of earlier chis: the margins on the differences to them, and the least share of the last difference.
@@ -24,6 +27,16 @@ SCATTER = 0.5  # no single value counts as better than this share of the typical
 SINGLE_SCATTER, SINGLE_SPREAD = (0.0, 1.5e-7, 1e-6), (0.0, 2e-8, 2e-7)
 SINGLE_LOG_NORM = 2e-7  # for each site
 SINGLE_AFTER_TAIL = (1e-6, 3e-4)  # the last chi's tail for each site, from which each level loses nothing that counts
+
+
+Contraction = BoundaryContraction | InfiniteContraction
+
+
+def contraction_of(kets: Kets, questions: Questions) -> Contraction | None:
+    """The environment with a chi that suits the lattice, if any does."""
+    if kets.lattice.is_infinite:
+        return InfiniteContraction(kets, questions)
+    return BoundaryContraction(kets, questions) if find_rows(kets.lattice) else None
 
 
 def chis_up_to(chi: int) -> list[int]:
@@ -56,13 +69,22 @@ def estimate(rungs: Sequence[Rung], questions: Questions) -> Reading:
         norm_error = max(
             norm_error, *gaps, (1 if last.values.size else 4) * ratios[0] * last.tail
         )  # a lone number can agree by chance
-    norm_error += SINGLE_LOG_NORM * questions.lattice.sites * bool(last.single)
+    spread = spread + last.drift * questions.bounds
+    norm_error += last.drift * questions.lattice.sites + SINGLE_LOG_NORM * questions.lattice.sites * bool(last.single)
     return Reading(
-        "boundary", float(last.log_norms[0]), last.values, norm_error, tuple(shifts), scatter, spread, last.chi
+        "boundary",
+        float(last.log_norms[0]),
+        last.values,
+        norm_error,
+        tuple(shifts),
+        scatter,
+        spread,
+        last.chi,
+        correlation_length=last.correlation_length,
     )
 
 
-def _single(contraction: BoundaryContraction, chi: int, rungs: Sequence[Rung], tolerance: float) -> int:
+def _single(contraction: Contraction, chi: int, rungs: Sequence[Rung], tolerance: float) -> int:
     """How much of a rung runs in single precision: twice as fast, and harmless while truncation loses much more."""
     precision = resources().precision
     if precision != "auto" or tolerance < SINGLE_SCATTER[2] or not contraction.is_heavy(chi):
@@ -71,7 +93,7 @@ def _single(contraction: BoundaryContraction, chi: int, rungs: Sequence[Rung], t
     return sum(tail > least for least in SINGLE_AFTER_TAIL)
 
 
-def climb(contraction: BoundaryContraction, chis: Sequence[int], tolerance: float) -> Iterator[tuple[Reading, bool]]:
+def climb(contraction: Contraction, chis: Sequence[int], tolerance: float) -> Iterator[tuple[Reading, bool]]:
     """A reading at each chi, and whether it is exact. Each starts from the boundaries of the one before."""
     boundaries: Boundaries = {}
     rungs: list[Rung] = []

@@ -117,9 +117,12 @@ class Driver:
             shown = [name for name in ("energy_per_site", "energy", "log_norm", "log_norm_per_site") if name in names]
             self.latest = "".join(f", {name} {found[name].value:.8g}" for name in shown[:1])
         if owed.get("norm"):
-            record.norms[owed["norm"]] = [found["log_norm"].value, found["log_norm"].contraction_error]
+            record.norms[owed["norm"]] = [
+                own * self.job.lattice.sites
+                for own in (found["log_norm_per_site"].value, found["log_norm_per_site"].contraction_error)
+            ]
         if owed["cap"]:
-            energies = {name: found[name].plain() for name in ("energy", "energy_per_site")}
+            energies = {name: found[name].plain() for name in ("energy", "energy_per_site") if name in found}
             record.energies.append({"stage": owed["where"]["stage"], "bond_dim": owed["cap"], **energies})
             per_site = found["energy_per_site"]
             self.display.say(

@@ -15,6 +15,7 @@ from tnsim.methods.states import State, as_kind, build_state
 from tnsim.model.hamiltonians import Hamiltonian, about, build_hamiltonian, changed_model, term_slopes
 from tnsim.model.lattices import Lattice, build_lattice
 from tnsim.model.observables import ROUNDING, Result, Survey, build_survey
+from tnsim.peps.infinite_reading import window
 from tnsim.runs.config import Config
 from tnsim.runs.state_file import load_state, state_digest
 
@@ -67,7 +68,11 @@ class Job:
         return drawn
 
     def doubts(self) -> list[str]:
-        """What is allowed in a graph, but is more often a slip."""
+        """What the user may not expect of the lattice."""
+        if self.lattice.was_enlarged:
+            return [
+                f"a site of this cell would neighbour itself, so the cell was enlarged to {list(self.lattice.size)}"
+            ]
         if self.config.lattice.kind != "graph":
             return []
         pairs, counts = np.unique(np.sort(self.lattice.bonds[:, :2]), axis=0, return_counts=True)
@@ -89,6 +94,8 @@ def build_job(config: Config) -> Job:
             stages.append(spec.build(hamiltonians[-1], config.state.kind, config.run.seed))
     check_contraction(measure, lattice, config.state.kind)
     survey = build_survey(lattice, hamiltonian.site, hamiltonian, measure.observables, measure.tolerance)
+    for string in survey.questions.strings if lattice.is_infinite else ():
+        window(lattice, string)
     for name in measure.history or ():
         if name not in survey.names:
             raise InputError(

@@ -89,6 +89,10 @@ def read_state(reader: Reader, lattice: Lattice | None = None, site: str | None 
     rows = rows.astype(int)
     if lattice is None or site is None:
         lattice, site = _stored_setting(reader, rows, group, lattice, site)
+    if lattice.was_enlarged and len(rows) < len(lattice.bonds):
+        raise InputError(
+            f"its cell has a site that neighbours itself. Lay it out on a cell of size {list(lattice.size)}"
+        )
     bonds = _match_rows(rows, lattice)
     if kind == "dense":
         return dense_from_array(lattice, find_site(site), reader.array(group, "amplitudes"), log_scale)

@@ -1,0 +1,142 @@
+import numpy as np
+import pytest
+from scipy.integrate import quad
+
+import tnsim
+from tnsim import InputError, evolve, hamiltonian, lattice, measure, start_state, value_and_grad
+from tnsim.methods import variational
+from truth import LOPSIDED, random_state
+
+pytestmark = pytest.mark.filterwarnings("ignore:heavy truncation", "ignore:stopped by")
+
+
+def classical(kind, size, coupling):
+    """Its norm is the partition function of the classical Ising model."""
+    plane = lattice(kind, size, boundary="infinite")
+    model = hamiltonian(plane, "ising")
+    return evolve(start_state(plane, "plus"), model, time=coupling / 2, dt=1, bond_dim=2).state, model
+
+
+def onsager(coupling):
+    """ln Z for each site."""
+    k = 2 * np.sinh(2 * coupling) / np.cosh(2 * coupling) ** 2
+    integral = quad(lambda angle: np.log((1 + np.sqrt(1 - (k * np.sin(angle)) ** 2)) / 2), 0, np.pi)[0]
+    return np.log(2 * np.cosh(2 * coupling)) + integral / (2 * np.pi)
+
+
+@pytest.mark.parametrize("size", [[1, 1], [3, 2]])
+@pytest.mark.parametrize("coupling", [0.3, 0.6], ids=["disordered", "cat"])
+def test_onsagers_solution(size, coupling):
+    found = measure(*classical("square", size, coupling), tolerance=1e-8)
+    assert set(found) == {"energy_per_site", "log_norm_per_site"}
+    assert found["log_norm_per_site"].value == pytest.approx((onsager(coupling) - np.log(2)) / 2, abs=1e-8)
+    assert found["energy_per_site"].value == pytest.approx(
+        (onsager(coupling - 1e-5) - onsager(coupling + 1e-5)) / 2e-5, abs=1e-7
+    )
+
+
+def test_correlations_along_a_chain():
+    found = measure(*classical("chain", 1, 0.4), ["correlation_length", {"op": "Z Z", "line": 12}])
+    np.testing.assert_allclose(found["Z Z"].value, np.tanh(0.4) ** np.arange(1, 13), atol=1e-10)
+    assert found["correlation_length"].value == pytest.approx(-1 / np.log(np.tanh(0.4)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "size"), [("square", [2, 3]), ("hexagonal", [1, 2])])
+def test_a_complex_cell_agrees_with_the_middle_of_a_large_lattice(kind, size):
+    plane, patch = lattice(kind, size, boundary="infinite"), lattice(kind, [13, 13])
+    state = random_state(plane, [2, 2, 3], offset=2.5)
+    (tensors, weights), links = state.arrays(), len(plane.cell.bonds)
+
+    def home(x, y, inside, count):
+        return ((x % size[0]) * size[1] + y % size[1]) * count + inside
+
+    labels = [bond.label for bond in plane.cell.bonds]
+    bonds = [
+        home(*patch.coordinates[a, :2], labels.index(label), links) for (a, _), label in zip(patch.pairs, patch.labels)
+    ]
+    arrays = []
+    for site, own in enumerate(patch.incident):
+        there = home(*patch.coordinates[site], len(plane.cell.sites))
+        axes = [1 + plane.incident[there].index(bonds[bond]) for bond in own]
+        cut = [axis for axis in range(1, tensors[there].ndim) if axis not in axes]
+        arrays.append(tensors[there].transpose(0, *axes, *cut).sum(axis=tuple(range(-len(cut), 0))))
+    large = tnsim.peps_state(patch, arrays, [weights[bond] for bond in bonds])
+
+    def middle(rows):
+        return [row[:2] for row in rows.tolist() if patch.coordinates[row[0], :2].tolist() == [6, 6]]
+
+    for op, at, rows in (("Sx Sy", "bonds", patch.bonds), ("Sy Sz", "next_bonds", patch.next_bonds)):
+        expected = measure(large, None, {"op": op, "at": middle(rows)}, chi=12)[op].value
+        np.testing.assert_allclose(
+            measure(state, None, {"op": op, "at": at}, chi=16)[op].value[: len(expected)], expected, atol=2e-6
+        )
+
+
+def test_a_product_state_and_an_enlarged_cell(tmp_path):
+    config = {
+        "lattice": {"kind": "square", "size": [1, 1], "boundary": "infinite"},
+        "model": {"kind": "heisenberg", "J2": 0.4},
+    }
+    for contraction in ("auto", "boundary"):
+        report = tnsim.run(config | {"state": {"start": "neel"}, "measure": {"contraction": contraction}}, tmp_path)
+        assert report["results"]["energy_per_site"]["value"] == pytest.approx(-0.3)
+        assert "enlarged to [2, 2]" in report["warnings"][0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("update", ["simple", "cluster"])
+def test_updates_act_as_on_a_torus_of_many_cells(update):
+    values = []
+    for size, boundary in (([2, 2], "infinite"), ([6, 6], "periodic")):
+        graph = lattice("square", size, boundary=boundary)
+        model = hamiltonian(graph, "heisenberg", J2=0.3, delta=0.7)
+        state = evolve(start_state(graph, "neel"), model, time=0.2, dt=0.02, bond_dim=2, update=update).state
+        values.append(state.log_scale / graph.sites)
+    assert values[0] == pytest.approx(values[1], rel=1e-3)
+
+
+@pytest.mark.slow
+def test_the_gradient_and_the_ground_state(monkeypatch):
+    plane = lattice("hexagonal", [1, 1], boundary="infinite")
+    state, way, model = (
+        random_state(plane, [2], offset=1.5),
+        random_state(plane, [2], seed=1).tensors,
+        hamiltonian(plane, **LOPSIDED),
+    )
+    gradient = value_and_grad(tnsim.expectation)(state, model, chi=12)[1]
+    moved = [
+        tnsim.peps_state(plane, [(t + w * step).numpy() for t, w in zip(state.tensors, way)], state.arrays()[1])
+        for step in (1e-4, -1e-4)
+    ]
+    up, down = (tnsim.expectation(own, model, chi=12) for own in moved)
+    assert sum(tnsim.contract(g.conj(), w).item().real for g, w in zip(gradient, way)) == pytest.approx(
+        (up - down) / 2e-4, abs=1e-5
+    )
+
+    monkeypatch.setattr(variational, "MAX_STEPS", 1)
+    chain = hamiltonian(lattice("chain", 2, boundary="infinite"), "ising", hx=2)
+    exact = -quad(lambda k: np.sqrt(5 - 4 * np.cos(k)), 0, np.pi)[0] / np.pi  # Pfeuty's solution
+    found = measure(evolve(start_state(chain), chain, "ground_state", bond_dim=3).state, chain)
+    assert exact < found["energy_per_site"].value < exact + 2e-5 and abs(found["log_norm_per_site"].value) < 1e-8
+
+
+@pytest.mark.parametrize(
+    ("sets", "words"),
+    [
+        ({"lattice.kind": "triangular"}, "four neighbours"),
+        ({"state.kind": "dense"}, "peps"),
+        ({"measure.contraction": "exact"}, "boundary"),
+        ({"stages": {"method": "circuit", "gates": {"gate": "h"}}}, "finite"),
+        ({"model.J2": 1, "lattice.kind": "hexagonal", "stages": {"method": "imaginary_time", "bond_dim": 2}}, "larger"),
+        ({"lattice.size": [3, 3], "measure.observables": {"op": "Z Z", "at": [0, 8]}}, "two by two"),
+        ({"lattice.boundary": "open", "measure.observables": "correlation_length"}, "infinite"),
+    ],
+)
+def test_refusals(tmp_path, sets, words):
+    with pytest.raises(InputError, match=words):
+        tnsim.run(
+            {"lattice": {"kind": "square", "size": [1, 1], "boundary": "infinite"}, "model": "heisenberg"},
+            tmp_path,
+            sets,
+        )
