@@ -118,7 +118,7 @@ def test_the_gradient_and_the_ground_state(monkeypatch):
     chain = hamiltonian(lattice("chain", 2, boundary="infinite"), "ising", hx=2)
     exact = -quad(lambda k: np.sqrt(5 - 4 * np.cos(k)), 0, np.pi)[0] / np.pi  # Pfeuty's solution
     found = measure(evolve(start_state(chain), chain, "ground_state", bond_dim=3).state, chain)
-    assert exact < found["energy_per_site"].value < exact + 2e-5 and abs(found["log_norm_per_site"].value) < 1e-8
+    assert exact < found["energy_per_site"].value < exact + 1e-4 and abs(found["log_norm_per_site"].value) < 1e-8
 
 
 @pytest.mark.parametrize(

@@ -136,25 +136,20 @@ class Windows:
         return result
 
     def correlation_length(self) -> float:
-        """The longest along x or y, in unit cells, from the transfer matrix of two opposite edges."""
+        """The longest along x or y, in unit cells, from the transfer matrix of a row of cells and its edges."""
         return max(self._length(k, cell) for cell in self.grid.sites for k in (0, 3) if not cell[k // 3])
 
     def _length(self, k: int, first: Cell) -> float:
         from scipy.sparse.linalg import LinearOperator, eigs
 
-        period, moved = self.grid.kets.lattice.size[k // 3], self.grid.moved
-        cells = [moved(first, *[k + 2] * n) for n in range(period)]
-        pairs = [(self.env.edges[(k - 1) % 4, moved(cell, k + 1)], self.env.edges[(k + 1) % 4, cell]) for cell in cells]
-        shape, names = (
-            (pairs[0][0].size("next"), pairs[0][1].size("prev")),
-            {(layer, (k - 1) % 4): (layer, (k + 1) % 4) for layer in "kb"},
-        )
+        period, like = self.grid.kets.lattice.size[k // 3], self._cap(k, first)
+        shape = tuple(like.sizes.values())
 
         def transfer(array: np.ndarray) -> np.ndarray:
-            cap = tensor(array.reshape(shape), ("prev", "next"), pairs[0][0].device)
-            for one, two in pairs:
-                cap = in_turn(one.rename(names), cap, two)
-            return cap.numpy(("prev", "next")).reshape(-1)
+            cap = tensor(array.reshape(shape), like.legs, like.device)
+            for step in range(period):
+                cap = self._passed(cap, k, self.grid.moved(first, *[k + 2] * step), None)
+            return cap.numpy(like.legs).reshape(-1)
 
         size = math.prod(shape)
         if size <= 16:
@@ -162,7 +157,11 @@ class Windows:
         else:
             start = np.random.default_rng(0).normal(size=size)
             values = eigs(
-                LinearOperator((size, size), transfer, dtype=complex), 4, v0=start, tol=1e-8, return_eigenvectors=False
+                LinearOperator((size, size), transfer, dtype=like.numpy().dtype),
+                3,
+                v0=start,
+                tol=1e-8,
+                return_eigenvectors=False,
             )
         first_two = np.sort(np.abs([*values, 0]))[::-1]
         return (
