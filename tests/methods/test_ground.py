@@ -1,5 +1,6 @@
 import itertools
 from dataclasses import asdict
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -65,7 +66,7 @@ def test_the_ground_state_of_a_small_lattice(shape, keys, bond_dim, tolerance, m
 def test_through_the_boundary_it_beats_simple_update_and_resumes_exactly(monkeypatch):
     monkeypatch.setattr(variational, "ITERATIONS", 3)
     model = hamiltonian(lattice("square", [9, 5]), "heisenberg")
-    monkeypatch.setattr(variational, "exact_way", lambda *_: (_ for _ in ()).throw(variational.TooLargeError("no")))
+    monkeypatch.setattr(variational, "exact_way", mock.Mock(side_effect=variational.TooLargeError))
     stage = variational.Variational(model, 2, None, seed=0)
     positions = itertools.accumulate(
         itertools.count(), lambda at, _: stage.advance(at), initial=stage.begin(start_state(model))

@@ -5,6 +5,7 @@ from scipy.integrate import quad
 import tnsim
 from tnsim import InputError, evolve, hamiltonian, lattice, measure, start_state, value_and_grad
 from tnsim.methods import variational
+from tnsim.peps.c4v import find_symmetry
 from truth import LOPSIDED, random_state
 
 pytestmark = pytest.mark.filterwarnings("ignore:heavy truncation", "ignore:stopped by")
@@ -140,3 +141,26 @@ def test_refusals(tmp_path, sets, words):
             tmp_path,
             sets,
         )
+
+
+@pytest.mark.parametrize(
+    ("keys", "found"),
+    [
+        ({"kind": "heisenberg"}, True),
+        ({"kind": "ising", "J": -1, "hx": 3}, True),
+        (LOPSIDED, False),
+        ({"kind": "ising", "J": [1, 2] * 4}, False),
+    ],
+)
+def test_the_symmetric_form_is_found_where_the_model_has_it(keys, found):
+    model = hamiltonian(lattice("square", [2, 2], boundary="infinite"), **keys)
+    assert (find_symmetry(model) is not None) == found
+
+
+@pytest.mark.slow
+def test_the_published_heisenberg_energy_at_bond_size_2(monkeypatch):
+    """-0.660231, from Hasik, Poilblanc and Becca's states: github.com/jurajHasik/j1j2_ipeps_states (CC BY 4.0)."""
+    monkeypatch.setattr(variational, "MAX_STEPS", 1)
+    model = hamiltonian(lattice("square", [2, 2], boundary="infinite"), "heisenberg")
+    result = evolve(start_state(model), model, "ground_state", bond_dim=2)
+    assert measure(result.state, model)["energy_per_site"].value == pytest.approx(-0.660231, abs=2e-5)

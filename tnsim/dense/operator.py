@@ -12,7 +12,7 @@ from tnsim.model.hamiltonians import Hamiltonian
 from tnsim.model.readings import String
 from tnsim.model.terms import real_if_possible
 
-BLOCK_STATES = 32
+BLOCK_STATES = (32, 256)  # for a vector that stays in the cache, and for one that does not
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,7 @@ class DenseOperator:
 
 def dense_operator(hamiltonian: Hamiltonian, device: Device) -> DenseOperator:
     d, constant = hamiltonian.site.dim, 0.0
-    width = max(2, int(math.log(BLOCK_STATES + 0.5, d)))
+    width = max(2, int(math.log(BLOCK_STATES[hamiltonian.lattice.sites * math.log2(d) > 20] + 0.5, d)))
     products = [
         (dict(zip(place, term.operators)), coefficient)
         for term in hamiltonian.terms

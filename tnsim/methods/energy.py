@@ -39,7 +39,7 @@ def vector_energy(vector: Tensor, hamiltonian: Hamiltonian) -> Any:
 def exact_energy(kets: Kets, hamiltonian: Hamiltonian, max_work: float) -> Any:
     kets.lattice.require_finite("an exact expectation value")
     questions = questions_of(hamiltonian)
-    network = exact_way(kets, hamiltonian.site, questions, max_work).network
+    network = exact_way(kets, hamiltonian.site, questions, max_work, summed=True).network
     if network is None:
         return vector_energy(state_vector(kets, uses=100)[0], hamiltonian)
     return _number(network.answers().weighted_sum(questions))

@@ -66,7 +66,7 @@ def check_contraction(spec: ContractionSpec, lattice: Lattice, kind: str) -> Non
         raise InputError(f"measure: chi = {spec.chi} is over max_chi = {spec.max_chi}. Keep one of the two.")
 
 
-def exact_way(kets: Kets, site: Site, questions: Questions, limit: float) -> ExactWay:
+def exact_way(kets: Kets, site: Site, questions: Questions, limit: float, summed: bool = False) -> ExactWay:
     """The cheaper of the state vector and the network of kets and bras. Raises `TooLargeError` past `limit`."""
     options, lattice = [], kets.lattice
     size = vector_bytes(lattice, site, any(t.is_complex for t in kets.tensors))
@@ -76,6 +76,7 @@ def exact_way(kets: Kets, site: Site, questions: Questions, limit: float) -> Exa
             return dense_reading(dense_from_tensor(lattice, site, *state_vector(kets)), questions)
 
         passes = 1 + len(questions.places) + sum(map(len, questions.strings))
+        passes = passes // 15 + 1 if summed else passes  # a sum of terms acts in a few large blocks
         options.append(
             ExactWay(vector_work(kets) + passes * (20 * size + 5e5), MEASURING_COPIES * size, through_vector)
         )

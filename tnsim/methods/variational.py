@@ -25,7 +25,7 @@ from tnsim.methods.stage import Clock, Position
 from tnsim.methods.states import State
 from tnsim.model.hamiltonians import Hamiltonian
 from tnsim.model.observables import build_survey
-from tnsim.peps.boundary_reading import Boundaries
+from tnsim.peps.c4v import Symmetry, find_symmetry
 from tnsim.peps.kets import bare_kets, kets_of
 from tnsim.peps.ladder import contraction_of
 from tnsim.peps.metric import inverse_metric
@@ -57,6 +57,7 @@ class Variational:
         caps = sorted({min(2, bond_dim), bond_dim})
         keys = {"bond_dim": caps, "dt": [0.1 / hamiltonian.scale], "tolerance": 1e-3, "max_steps": 100}
         self.start = Evolution(EvolutionSpec.parse({"method": "imaginary_time"} | keys), hamiltonian, "peps")
+        self.symmetry = find_symmetry(hamiltonian) if bond_dim > 1 else None
         self.survey = build_survey(self.lattice, hamiltonian.site, hamiltonian, (), 1e-6)
 
     def begin(self, state: State) -> Position:
@@ -106,10 +107,21 @@ class Variational:
         if not self.lattice.is_infinite:
             limit = 3 * contraction.work(chi) if contraction and chi else MAX_EXACT_WORK
             with contextlib.suppress(TooLargeError):
-                exact_way(bare_kets(state), state.site, questions_of(self.hamiltonian), limit)
+                exact_way(bare_kets(state), state.site, questions_of(self.hamiltonian), limit, summed=True)
                 chi = 0
         best, energy = self._checked(start, chi)
-        notes = clock.notes | {"start": None, "chi": chi, "best": energy, "shaken_at": energy, "last": None, "steps": 0}
+        symmetric = self.symmetry is not None and "start" in clock.notes  # a given state is kept as it is
+        if self.symmetry and symmetric:
+            state = replace(state, tensors=tuple(self.symmetry.start(self.bond_dim, self.seed)))
+        notes = clock.notes | {
+            "start": None,
+            "chi": chi,
+            "best": energy,
+            "symmetric": symmetric,
+            "shaken_at": energy,
+            "last": None,
+            "steps": 0,
+        }
         return Position(
             Search(state, best),
             Clock(bond_dim=best.bond_dim, stopped_by="no_contraction" if chi is None else None, notes=notes),
@@ -117,14 +129,21 @@ class Variational:
 
     def _checked(self, state: Peps, chi: int | None) -> tuple[Peps, float]:
         """The state normalised, and its energy by a better contraction than the optimiser's."""
-        keys = {"chi": round(1.6 * chi)} if chi else {"contraction": "bp" if chi is None else "exact"}
+        if chi == 0:  # exact already
+            log_norm = take_survey(state, self.survey.only([]), ContractionSpec(contraction="exact"))["log_norm"].value
+            return replace(state, log_scale=state.log_scale - log_norm), exact_energy(
+                bare_kets(state), self.hamiltonian, math.inf
+            )
+        keys = {"chi": round(1.6 * chi)} if chi else {"contraction": "bp"}
         found = take_survey(state, self.survey, ContractionSpec.parse(keys))
         log_norm, energy = (found[f"{name}_per_site"].value * self.lattice.sites for name in ("log_norm", "energy"))
         return replace(state, log_scale=state.log_scale - log_norm), energy
 
-    def _objective(self, like: Peps, chi: int) -> Objective:
+    def _objective(self, like: Peps, chi: int, symmetry: Symmetry | None) -> Objective:
         contraction = contraction_of(bare_kets(like), questions_of(self.hamiltonian)) if chi else None
-        guesses: list[Boundaries] = [{} for _ in range(contraction.shares if contraction else 1)]
+        guesses: list[Any] = [
+            {"symmetric": True} if symmetry else {} for _ in range(contraction.shares if contraction else 1)
+        ]
 
         heavy = contraction is not None and contraction.is_heavy(chi)
 
@@ -142,26 +161,28 @@ class Variational:
                     range(len(guesses)),
                     heavy,
                 )
-            gradients = [flatten(own, like.tensors) for _, own in parts]
+            gradients = [flatten(symmetry.projected(own) if symmetry else own, like.tensors) for _, own in parts]
             return sum(value for value, _ in parts), sum(gradients[1:], gradients[0])
 
         return objective
 
     def _search(self, search: Search, clock: Clock, deadline: float) -> Position:
         like, notes, size = search.state.tensors, dict(clock.notes), self.lattice.sites * self.hamiltonian.scale
-        objective, metric, began = (
-            self._objective(search.state, notes["chi"]),
-            inverse_metric(search.state),
-            time.perf_counter(),
-        )
+        symmetry, began = self.symmetry if notes["symmetric"] else None, time.perf_counter()
+        objective, metric = self._objective(search.state, notes["chi"], symmetry), inverse_metric(search.state)
+
+        def precondition(gradient: Tensor) -> Tensor:
+            tensors = metric(unflatten(gradient, like))
+            return flatten(symmetry.projected(tensors) if symmetry else tensors, like)
+
         point = flatten(like, like)
         at: Descent = Descent(point, *objective(point), search.pairs)
         cost, first, count = time.perf_counter() - began, at.value, 0
-        while count < ITERATIONS and time.perf_counter() + 2.5 * cost < deadline:
+        while count < ITERATIONS * (2 if symmetry else 1) and time.perf_counter() + 2.5 * cost < deadline:
             new = descend(
                 objective,
                 at,
-                lambda g: flatten(metric(unflatten(g, like)), like),
+                precondition,
                 notes.get("error", 0) / 10 + 1e-15 * abs(at.value),
             )
             if new is None:
@@ -183,9 +204,9 @@ class Variational:
         if coarse:
             notes["chi"] = round(1.25 * notes["chi"])
         settled, pairs = gain < ITERATIONS * TOLERANCE * size and not coarse, at.pairs
-        if settled and notes["best"] < notes["shaken_at"] - SHAKE_GAIN * size:  # it may be a saddle, or a poor minimum
+        if settled and (symmetry or notes["best"] < notes["shaken_at"] - SHAKE_GAIN * size):  # perhaps a saddle
             settled, pairs, state = False, (), self._shaken(best, notes["steps"])
-            notes |= {"shaken_at": notes["best"], "last": None}
+            notes |= {"shaken_at": notes["best"], "last": None, "symmetric": False}
         ends = {
             "max_seconds": late,
             "converged": settled,
@@ -245,5 +266,6 @@ class Variational:
             "discarded_weight": 0.0,
             "iterations": notes["iterations"],
             "chi": notes["chi"] or None,
+            "c4v": notes["symmetric"],
             "warnings": warnings,
         }

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,7 @@ from tnsim.model.lattices import Lattice
 from tnsim.model.readings import Questions, String
 from tnsim.peps.answers import Answers
 from tnsim.peps.boundary_reading import Rung
+from tnsim.peps.c4v import symmetric_step
 from tnsim.peps.ctmrg import (
     STEPS,
     Cell,
@@ -46,11 +47,11 @@ def _tail(env: Environment, chi: int) -> float:
     return sum(chi * float(own[-1 - chi // 10 :].mean()) for own in env.spectra.values() if len(own) == chi) / 4
 
 
-def converged(grid: Grid, env: Environment, chi: int, threaded: bool) -> tuple[Environment, float]:
+def converged(step: Callable[[Environment], Environment], env: Environment, chi: int) -> tuple[Environment, float]:
     """The environment, and how far its spectra may still be from their limit."""
     changes, drift = [], math.inf
     for _ in range(MAX_STEPS):
-        before, env = env, grown(grid, env, chi, threaded)
+        before, env = env, step(env)
         pairs = [(own, before.spectra.get(key, np.zeros(0))) for key, own in env.spectra.items()]
         changes.append(
             max(
@@ -62,7 +63,7 @@ def converged(grid: Grid, env: Environment, chi: int, threaded: bool) -> tuple[E
             recent, earlier = max(changes[-2:]), max(changes[-4:-2])
             drift = recent / (1 - min(math.sqrt(recent / (earlier + 1e-300)), 0.98 if recent > 1e-13 else 0))
             stalled = len(changes) > 40 and min(changes[-20:]) > 0.9 * min(changes[:-20]) and recent < _tail(env, chi)
-            if stalled or drift < max(SETTLED, SETTLED_SHARE * _tail(env, chi) / len(grid.sites)):
+            if stalled or drift < max(SETTLED, SETTLED_SHARE * _tail(env, chi) * 4 / len(env.spectra)):
                 break
     return env, drift
 
@@ -196,11 +197,14 @@ class InfiniteContraction:
 
     def _windows(self, chi: int, memo: dict[Any, Any]) -> tuple[Windows, float]:
         bare, threaded = Grid(self.kets.constant_kets), self._corner_entries(chi) > 4e4
+        step, steps = (symmetric_step, 3 * TRACED_STEPS) if memo.get("symmetric") else (grown, TRACED_STEPS)
         with recording(None):
-            env, drift = converged(bare, memo.get("env") or trivial_environment(bare), chi, threaded)
+            env, drift = converged(
+                lambda own: step(bare, own, chi, threaded), memo.get("env") or trivial_environment(bare), chi
+            )
         memo["env"], grid = env, Grid(self.kets)
-        for _ in range(TRACED_STEPS if current_tape.get() else 0):
-            env = grown(grid, env, chi, threaded)
+        for _ in range(steps if current_tape.get() else 0):
+            env = step(grid, env, chi, threaded)
         return Windows(grid, env), drift
 
     def _answers(self, windows: Windows) -> Answers:
