@@ -103,7 +103,8 @@ class Variational:
         """Choose the contraction, and check the start."""
         state = self._shaken(start, 0)
         contraction = contraction_of(bare_kets(state), questions_of(self.hamiltonian))
-        chi = max(8, self.bond_dim**2) if contraction else None
+        crowded = self.lattice.is_infinite and max(map(len, self.lattice.incident)) > 3
+        chi = max(8, (1 + crowded) * self.bond_dim**2) if contraction else None
         if not self.lattice.is_infinite:
             limit = 3 * contraction.work(chi) if contraction and chi else MAX_EXACT_WORK
             with contextlib.suppress(TooLargeError):
@@ -172,6 +173,8 @@ class Variational:
         objective, metric = self._objective(search.state, notes["chi"], symmetry), inverse_metric(search.state)
 
         def precondition(gradient: Tensor) -> Tensor:
+            if symmetry and not notes["steps"]:  # the metric of a random start means nothing
+                return gradient
             tensors = metric(unflatten(gradient, like))
             return flatten(symmetry.projected(tensors) if symmetry else tensors, like)
 
@@ -204,6 +207,8 @@ class Variational:
         if coarse:
             notes["chi"] = round(1.25 * notes["chi"])
         settled, pairs = gain < ITERATIONS * TOLERANCE * size and not coarse, at.pairs
+        if coarse and gain < 0:  # the optimiser has left for where only its own contraction looks good
+            state, pairs, notes["last"] = search.state, (), energy + gain
         if settled and (symmetry or notes["best"] < notes["shaken_at"] - SHAKE_GAIN * size):  # perhaps a saddle
             settled, pairs, state = False, (), self._shaken(best, notes["steps"])
             notes |= {"shaken_at": notes["best"], "last": None, "symmetric": False}

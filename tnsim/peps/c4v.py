@@ -17,14 +17,11 @@ from tnsim.model.trotter import local_terms
 from tnsim.peps.ctmrg import Environment, Grid, cell_sides, in_turn
 from tnsim.peps.state import PHYS
 
-START_NOISE = 0.3
-
 
 @dataclass(frozen=True, eq=False)
 class Symmetry:
     lattice: Lattice
     turn: np.ndarray  # acts on the sites of the second sublattice
-    favourite: np.ndarray  # a site's vector in a good product state
 
     def _frame(self, site: int) -> tuple[dict[int, tuple[str, int]], Tensor]:
         """A site's bonds by side, and the turn from the one tensor to its own."""
@@ -49,9 +46,7 @@ class Symmetry:
         return self.spread(sum(parts[1:], parts[0]) / len(parts))
 
     def start(self, bond_dim: int, seed: int) -> list[Tensor]:
-        array = np.random.default_rng([seed, 4]).uniform(size=(len(self.turn), *[bond_dim] * 4)) - 0.3
-        array *= START_NOISE / np.linalg.norm(array)
-        array[:, 0, 0, 0, 0] += self.favourite
+        array = np.random.default_rng([seed, 4]).uniform(size=(len(self.turn), *[bond_dim] * 4))
         return self.spread(tensor(array, ("turned", *[("k", k) for k in range(4)])))
 
 
@@ -72,7 +67,7 @@ def find_symmetry(hamiltonian: Hamiltonian) -> Symmetry | None:
     turned = np.einsum("npqrs,qQ,sS->npQrS", matrices, turn, turn)
     if not np.allclose(turned, turned[0].transpose(1, 0, 3, 2), rtol=0, atol=1e-10 * hamiltonian.scale):
         return None
-    return Symmetry(lattice, turn, u[:, 0])
+    return Symmetry(lattice, turn)
 
 
 def symmetric_step(grid: Grid, env: Environment, chi: int, threaded: bool) -> Environment:
@@ -80,7 +75,7 @@ def symmetric_step(grid: Grid, env: Environment, chi: int, threaded: bool) -> En
     stop_if_asked()
     corner, edge, (ket, bra) = env.corners[0, (0, 0)], env.edges[0, (0, 0)], grid.tensors((0, 0))
     sides = [{(layer, 0): (layer, k) for layer in "kb"} for k in range(4)]
-    half = in_turn(edge, corner).rename({"prev": "from"})
+    half = in_turn(corner, edge).rename({"prev": "from"})
     columns = min(chi, half.size("from") * half.size(("k", 0)) ** 2)
     if half.size("next") < columns:  # room to grow
         sizes = half.sizes | {"next": columns}
