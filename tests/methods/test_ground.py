@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tnsim import evolve, hamiltonian, lattice, measure, start_state, to_dense
-from tnsim.methods import variational
+from tnsim.methods import landscape, variational
 from tnsim.methods.stage import Clock
 from truth import LOPSIDED, evolved, matrix_of, random_state, vector_of
 
@@ -66,7 +66,7 @@ def test_the_ground_state_of_a_small_lattice(shape, keys, bond_dim, tolerance, m
 def test_through_the_boundary_it_beats_simple_update_and_resumes_exactly(monkeypatch):
     monkeypatch.setattr(variational, "ITERATIONS", 3)
     model = hamiltonian(lattice("square", [9, 5]), "heisenberg")
-    monkeypatch.setattr(variational, "exact_way", mock.Mock(side_effect=variational.TooLargeError))
+    monkeypatch.setattr(landscape, "exact_way", mock.Mock(side_effect=landscape.TooLargeError))
     stage = variational.Variational(model, 2, None, seed=0)
     positions = itertools.accumulate(
         itertools.count(), lambda at, _: stage.advance(at), initial=stage.begin(start_state(model))

@@ -24,6 +24,7 @@ class Clock:
     finished_cap: int | None = None  # the last step ended the work at this bond_dim, one of several
     stopped_by: str | None = None
     notes: dict[str, Any] = field(default_factory=dict)  # the method's own, as JSON
+    remark: str = ""  # for the progress display
 
 
 @dataclass(frozen=True)

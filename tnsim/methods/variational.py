@@ -4,8 +4,6 @@ An optimiser exploits the error of its contraction. So each step here is a few i
 chi, which raises chi if the two disagree, and only checked states can be the result.
 """
 
-import contextlib
-import functools
 import math
 import time
 from collections.abc import Mapping
@@ -14,21 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from tnsim.engine import Tensor, blas_threads, differentiate, parallel_map, resize, tensor
-from tnsim.engine.minimise import ENTRY, Descent, Objective, Pairs, descend, dot, flatten, unflatten
-from tnsim.errors import TooLargeError
-from tnsim.methods.energy import boundary_energy, exact_energy, questions_of
-from tnsim.methods.environments import ContractionSpec, exact_way
+from tnsim.engine import resize, tensor
+from tnsim.engine.minimise import ENTRY, Descent, Pairs, descend, dot, flatten
 from tnsim.methods.evolution import Evolution, EvolutionSpec
-from tnsim.methods.measurement import take_survey
+from tnsim.methods.landscape import EXACT, Landscape, checked, first_chi
 from tnsim.methods.stage import Clock, Position
 from tnsim.methods.states import State
 from tnsim.model.hamiltonians import Hamiltonian
-from tnsim.model.observables import build_survey
-from tnsim.peps.c4v import Symmetry, find_symmetry
-from tnsim.peps.kets import bare_kets, kets_of
-from tnsim.peps.ladder import contraction_of
-from tnsim.peps.metric import inverse_metric
+from tnsim.peps.c4v import find_symmetry
+from tnsim.peps.kets import kets_of
 from tnsim.peps.state import PHYS, Peps, peps_from_arrays, reachable_dims
 
 ITERATIONS = 20  # between checks
@@ -37,7 +29,7 @@ TOLERANCE = 1e-8  # converged once an iteration gains less than this for each si
 SHAKE_GAIN = 1e-6  # likewise: a converged state is shaken again for as long as that gains this much
 MAX_STEPS = 150
 START_SHARE = 0.25  # of max_seconds, at most, for imaginary time
-MAX_EXACT_WORK = 1e11  # multiplications for one energy
+MAX_CHI = 8  # times the square of the bond size
 TRUSTED_GAIN = 0.3  # chi grows once its error is this share of what a step has gained
 
 
@@ -58,7 +50,6 @@ class Variational:
         keys = {"bond_dim": caps, "dt": [0.1 / hamiltonian.scale], "tolerance": 1e-3, "max_steps": 100}
         self.start = Evolution(EvolutionSpec.parse({"method": "imaginary_time"} | keys), hamiltonian, "peps")
         self.symmetry = find_symmetry(hamiltonian) if bond_dim > 1 else None
-        self.survey = build_survey(self.lattice, hamiltonian.site, hamiltonian, (), 1e-6)
 
     def begin(self, state: State) -> Position:
         notes = {"seconds": 0.0, "iterations": 0, "best": None}
@@ -102,125 +93,57 @@ class Variational:
     def _first_search(self, start: Any, clock: Clock) -> Position:
         """Choose the contraction, and check the start."""
         state = self._shaken(start, 0)
-        contraction = contraction_of(bare_kets(state), questions_of(self.hamiltonian))
-        crowded = self.lattice.is_infinite and max(map(len, self.lattice.incident)) > 3
-        chi = max(8, (1 + crowded) * self.bond_dim**2) if contraction else None
-        if not self.lattice.is_infinite:
-            limit = 3 * contraction.work(chi) if contraction and chi else MAX_EXACT_WORK
-            with contextlib.suppress(TooLargeError):
-                exact_way(bare_kets(state), state.site, questions_of(self.hamiltonian), limit, summed=True)
-                chi = 0
-        best, energy = self._checked(start, chi)
+        chi = first_chi(self.hamiltonian, state)
+        best, energy = checked(self.hamiltonian, start, chi)
         symmetric = self.symmetry is not None and "start" in clock.notes  # a given state is kept as it is
         if self.symmetry and symmetric:
             state = replace(state, tensors=tuple(self.symmetry.start(self.bond_dim, self.seed)))
-        notes = clock.notes | {
-            "start": None,
-            "chi": chi,
-            "best": energy,
-            "symmetric": symmetric,
-            "shaken_at": energy,
-            "last": None,
-            "steps": 0,
-        }
-        return Position(
-            Search(state, best),
-            Clock(bond_dim=best.bond_dim, stopped_by="no_contraction" if chi is None else None, notes=notes),
-        )
+        notes = clock.notes | {"start": None, "chi": chi, "symmetric": symmetric, "steps": 0, "error": 0.0}
+        notes |= {"best": energy, "shaken_at": energy, "last": None}
+        stopped_by = "no_contraction" if chi is None else None
+        return Position(Search(state, best), Clock(bond_dim=best.bond_dim, stopped_by=stopped_by, notes=notes))
 
-    def _checked(self, state: Peps, chi: int | None) -> tuple[Peps, float]:
-        """The state normalised, and its energy by a better contraction than the optimiser's."""
-        if chi == 0:  # exact already
-            log_norm = take_survey(state, self.survey.only([]), ContractionSpec(contraction="exact"))["log_norm"].value
-            return replace(state, log_scale=state.log_scale - log_norm), exact_energy(
-                bare_kets(state), self.hamiltonian, math.inf
-            )
-        keys = {"chi": round(1.6 * chi)} if chi else {"contraction": "bp"}
-        found = take_survey(state, self.survey, ContractionSpec.parse(keys))
-        log_norm, energy = (found[f"{name}_per_site"].value * self.lattice.sites for name in ("log_norm", "energy"))
-        return replace(state, log_scale=state.log_scale - log_norm), energy
-
-    def _objective(self, like: Peps, chi: int, symmetry: Symmetry | None) -> Objective:
-        contraction = contraction_of(bare_kets(like), questions_of(self.hamiltonian)) if chi else None
-        guesses: list[Any] = [
-            {"symmetric": True} if symmetry else {} for _ in range(contraction.shares if contraction else 1)
-        ]
-
-        heavy = contraction is not None and contraction.is_heavy(chi)
-
-        def part(tensors: list[Tensor], direction: int) -> Any:
-            kets = bare_kets(replace(like, tensors=tuple(tensors)), weighted=False)
-            if chi:
-                return boundary_energy(kets, self.hamiltonian, chi, guesses[direction], direction)
-            return exact_energy(kets, self.hamiltonian, math.inf)
-
-        def objective(point: Tensor) -> tuple[float, Tensor]:
-            tensors = unflatten(point, like.tensors)
-            with blas_threads(1) if chi else contextlib.nullcontext():
-                parts = parallel_map(
-                    lambda n: differentiate(functools.partial(part, direction=n), tensors),
-                    range(len(guesses)),
-                    heavy,
-                )
-            gradients = [flatten(symmetry.projected(own) if symmetry else own, like.tensors) for _, own in parts]
-            return sum(value for value, _ in parts), sum(gradients[1:], gradients[0])
-
-        return objective
-
-    def _search(self, search: Search, clock: Clock, deadline: float) -> Position:
-        like, notes, size = search.state.tensors, dict(clock.notes), self.lattice.sites * self.hamiltonian.scale
+    def _descent(
+        self, search: Search, notes: dict[str, Any], deadline: float
+    ) -> tuple[Peps, Descent, float, int, bool]:
+        """Some iterations: where they end, the energy where they began, their count, and whether time is up."""
         symmetry, began = self.symmetry if notes["symmetric"] else None, time.perf_counter()
-        objective, metric = self._objective(search.state, notes["chi"], symmetry), inverse_metric(search.state)
-
-        def precondition(gradient: Tensor) -> Tensor:
-            if symmetry and not notes["steps"]:  # the metric of a random start means nothing
-                return gradient
-            tensors = metric(unflatten(gradient, like))
-            return flatten(symmetry.projected(tensors) if symmetry else tensors, like)
-
-        point = flatten(like, like)
-        at: Descent = Descent(point, *objective(point), search.pairs)
-        cost, first, count = time.perf_counter() - began, at.value, 0
-        while count < ITERATIONS * (2 if symmetry else 1) and time.perf_counter() + 2.5 * cost < deadline:
-            new = descend(
-                objective,
-                at,
-                precondition,
-                notes.get("error", 0) / 10 + 1e-15 * abs(at.value),
-            )
-            if new is None:
+        landscape = Landscape(self.hamiltonian, search.state, notes["chi"], symmetry)
+        objective, point = landscape.objective(), flatten(search.state.tensors, search.state.tensors)
+        # The metric of a random start means nothing.
+        precondition = (lambda gradient: gradient) if symmetry and not notes["steps"] else landscape.preconditioner()
+        at = first = Descent(point, *objective(point), search.pairs)
+        deadline, count = deadline - 2.5 * (time.perf_counter() - began), 0
+        while count < ITERATIONS * (2 if symmetry else 1) and time.perf_counter() < deadline:
+            if not (new := descend(objective, at, precondition, notes["error"] / 10 + 1e-15 * abs(at.value))):
                 break
             at, count = new, count + 1
-        late = time.perf_counter() + 2.5 * cost >= deadline
+        state = replace(search.state, tensors=tuple(landscape.tensors(at.point)))
+        return state, at, first.value, count, time.perf_counter() >= deadline
 
-        state = replace(search.state, tensors=tuple(unflatten(at.point, like)))
-        checked, energy = self._checked(state, notes["chi"])
-        best = checked if energy < notes["best"] else search.best
+    def _search(self, search: Search, clock: Clock, deadline: float) -> Position:
+        notes, size = dict(clock.notes), self.lattice.sites * self.hamiltonian.scale
+        state, at, first, count, late = self._descent(search, notes, deadline)
+        normalised, energy = checked(self.hamiltonian, state, notes["chi"])
+        best, pairs = normalised if energy < notes["best"] else search.best, at.pairs
         gain, error = (first if notes["last"] is None else notes["last"]) - energy, abs(energy - at.value)
-        notes |= {"best": min(energy, notes["best"]), "last": energy, "error": error}
+        notes |= {"best": min(energy, notes["best"]), "last": energy, "error": error, "gain": gain / max(count, 1)}
         notes |= {"iterations": notes["iterations"] + count, "steps": notes["steps"] + 1}
-        coarse = (
-            notes["chi"]
-            and error > max(TRUSTED_GAIN * gain, ITERATIONS * TOLERANCE * size)
-            and notes["chi"] < 8 * self.bond_dim**2
-        )
-        if coarse:
-            notes["chi"] = round(1.25 * notes["chi"])
-        settled, pairs = gain < ITERATIONS * TOLERANCE * size and not coarse, at.pairs
-        if coarse and gain < 0:  # the optimiser has left for where only its own contraction looks good
-            state, pairs, notes["last"] = search.state, (), energy + gain
-        if settled and (symmetry or notes["best"] < notes["shaken_at"] - SHAKE_GAIN * size):  # perhaps a saddle
+
+        small = ITERATIONS * TOLERANCE * size
+        settled = gain < small
+        if EXACT < notes["chi"] < MAX_CHI * self.bond_dim**2 and error > max(TRUSTED_GAIN * gain, small):
+            settled, notes["chi"] = False, round(1.25 * notes["chi"])
+            if gain < 0:  # the optimiser has gone where only its own contraction looks good
+                state, pairs, notes["last"] = search.state, (), energy + gain
+        if settled and (notes["symmetric"] or notes["best"] < notes["shaken_at"] - SHAKE_GAIN * size):  # a saddle?
             settled, pairs, state = False, (), self._shaken(best, notes["steps"])
             notes |= {"shaken_at": notes["best"], "last": None, "symmetric": False}
-        ends = {
-            "max_seconds": late,
-            "converged": settled,
-            "max_steps": notes["steps"] == MAX_STEPS and not self.max_seconds,
-        }
-        stopped_by = next((name for name, met in ends.items() if met), None)
+        spent = notes["steps"] == MAX_STEPS and not self.max_seconds
+        stopped_by = "max_seconds" if late else "converged" if settled else "max_steps" if spent else None
+        remark = f"{notes['iterations']} iterations, energy_per_site {notes['best'] / self.lattice.sites:.8g}"
         return Position(
-            Search(state, best, pairs),
-            Clock(bond_dim=best.bond_dim, stopped_by=stopped_by, notes=notes | {"gain": gain / max(count, 1)}),
+            Search(state, best, pairs), Clock(bond_dim=best.bond_dim, stopped_by=stopped_by, notes=notes, remark=remark)
         )
 
     def state(self, position: Position) -> State:

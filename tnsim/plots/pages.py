@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 
 from tnsim.errors import InputError
 from tnsim.inputs.values import one_of
-from tnsim.model.lattices import LatticeSpec, build_lattice
+from tnsim.model.lattice_spec import LatticeSpec
+from tnsim.model.lattices import build_lattice
 from tnsim.plots.curves import bond_dim_figure, convergence_figure, history_figure, sweep_figures
 from tnsim.plots.maps import lattice_figure, values_figure
 from tnsim.plots.style import STYLE

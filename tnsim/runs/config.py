@@ -16,7 +16,7 @@ from tnsim.methods.measurement import MeasureSpec
 from tnsim.methods.stages import AnyStage
 from tnsim.methods.states import StateSpec
 from tnsim.model.hamiltonians import Model, Parameters
-from tnsim.model.lattices import LatticeSpec
+from tnsim.model.lattice_spec import LatticeSpec
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any]

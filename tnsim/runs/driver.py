@@ -115,7 +115,7 @@ class Driver:
         if owed["row"]:
             self.history.add(owed["where"] | columns({name: found[name].plain() for name in names}))
             shown = [name for name in ("energy_per_site", "energy", "log_norm", "log_norm_per_site") if name in names]
-            self.latest = "".join(f", {name} {found[name].value:.8g}" for name in shown[:1])
+            self.latest = "".join(f"{name} {found[name].value:.8g}" for name in shown[:1])
         if owed.get("norm"):
             record.norms[owed["norm"]] = [
                 own * self.job.lattice.sites
@@ -151,10 +151,14 @@ class Driver:
                 position = stage.advance(position)
             self.held, self.unsaved, clock = position, True, position.clock
             self.owe(number, clock)
-            size = f", bond_dim {clock.bond_dim}" * bool(clock.bond_dim)
-            self.display.status(
-                f"{title}, step {clock.step}, time {clock.time:.4g}{size}{self.latest}", stage.fraction(clock)
-            )
+            facts = [
+                title,
+                f"step {clock.step}",
+                clock.time and f"time {clock.time:.4g}",
+                clock.bond_dim and f"bond_dim {clock.bond_dim}",
+                clock.remark or self.latest,
+            ]
+            self.display.status(", ".join(str(fact) for fact in facts if fact), stage.fraction(clock))
         state, clock = stage.state(position), position.clock
         record.reports.append(stage_report(spec, stage, clock))
         self.held, record.stage, self.unsaved = state, number + 1, True

@@ -13,7 +13,8 @@ import numpy as np
 from tnsim.dense.state import Dense, dense_from_array
 from tnsim.errors import InputError
 from tnsim.methods.states import State
-from tnsim.model.lattices import Lattice, LatticeSpec, build_lattice
+from tnsim.model.lattice_spec import LatticeSpec
+from tnsim.model.lattices import Lattice, build_lattice
 from tnsim.model.sites import find_site, site_name
 from tnsim.peps.state import peps_from_arrays
 from tnsim.runs.container import Reader, attribute, read_container, write_arrays, write_container

@@ -1,0 +1,102 @@
+"""The energy of a PEPS as the optimiser sees it, and the better estimate by which it is checked."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tnsim.engine import Tensor, blas_threads, differentiate, parallel_map
+from tnsim.engine.minimise import Objective, flatten, unflatten
+from tnsim.errors import TooLargeError
+from tnsim.methods.energy import boundary_energy, exact_energy, questions_of
+from tnsim.methods.environments import ContractionSpec, exact_way
+from tnsim.methods.measurement import take_survey
+from tnsim.model.hamiltonians import Hamiltonian
+from tnsim.model.observables import build_survey
+from tnsim.peps.c4v import Symmetry
+from tnsim.peps.kets import bare_kets
+from tnsim.peps.ladder import contraction_of
+from tnsim.peps.metric import inverse_metric
+from tnsim.peps.state import Peps
+
+EXACT = 0  # in place of a chi; None stands for no controlled contraction at all
+MAX_EXACT_WORK = 1e11  # multiplications for one energy, where there is no boundary
+CHECK_FACTOR = 1.6  # on chi
+
+
+def first_chi(hamiltonian: Hamiltonian, state: Peps) -> int | None:
+    kets, questions, lattice = bare_kets(state), questions_of(hamiltonian), state.lattice
+    contraction = contraction_of(kets, questions)
+    # With less than this, the optimiser of an infinite square lattice soon runs away from the true energy.
+    crowded = lattice.is_infinite and max(map(len, lattice.incident)) > 3
+    chi = max(8, (1 + crowded) * state.bond_dim**2) if contraction else None
+    if not lattice.is_infinite:
+        with contextlib.suppress(TooLargeError):
+            exact_way(
+                kets,
+                state.site,
+                questions,
+                3 * contraction.work(chi) if contraction and chi else MAX_EXACT_WORK,
+                summed=True,
+            )
+            return EXACT
+    return chi
+
+
+def checked(hamiltonian: Hamiltonian, state: Peps, chi: int | None) -> tuple[Peps, float]:
+    """The state normalised, and its energy by a better contraction than the optimiser's."""
+    keys = {"chi": round(CHECK_FACTOR * chi)} if chi else {"contraction": "exact" if chi == EXACT else "bp"}
+    survey = build_survey(state.lattice, state.site, None if chi == EXACT else hamiltonian, (), 1e-6)
+    found = {
+        name: own.value * state.lattice.sites
+        for name, own in take_survey(state, survey, ContractionSpec.parse(keys)).items()
+    }
+    energy = exact_energy(bare_kets(state), hamiltonian, math.inf) if chi == EXACT else found["energy_per_site"]
+    return replace(state, log_scale=state.log_scale - found["log_norm_per_site"]), energy
+
+
+@dataclass(frozen=True)
+class Landscape:
+    """Around `state`, whose weights are 1. A point is all its tensors as one vector, kept inside any `symmetry`."""
+
+    hamiltonian: Hamiltonian
+    state: Peps
+    chi: int
+    symmetry: Symmetry | None
+
+    def point(self, tensors: list[Tensor]) -> Tensor:
+        return flatten(self.symmetry.projected(tensors) if self.symmetry else tensors, self.state.tensors)
+
+    def tensors(self, point: Tensor) -> list[Tensor]:
+        return unflatten(point, self.state.tensors)
+
+    def objective(self) -> Objective:
+        """Each call starts from the last one's environment. The shares of the energy have a tape and a thread each."""
+        contraction = contraction_of(bare_kets(self.state), questions_of(self.hamiltonian)) if self.chi else None
+        memos: list[Any] = [
+            {"symmetric": True} if self.symmetry else {} for _ in range(contraction.shares if contraction else 1)
+        ]
+        threaded = contraction is not None and contraction.is_heavy(self.chi)
+
+        def share(number: int, tensors: list[Tensor]) -> Any:
+            kets = bare_kets(replace(self.state, tensors=tuple(tensors)), weighted=False)
+            if self.chi == EXACT:
+                return exact_energy(kets, self.hamiltonian, math.inf)
+            return boundary_energy(kets, self.hamiltonian, self.chi, memos[number], number)
+
+        def objective(point: Tensor) -> tuple[float, Tensor]:
+            tensors = self.tensors(point)
+            with blas_threads(1) if threaded else contextlib.nullcontext():
+                parts = parallel_map(
+                    lambda n: differentiate(functools.partial(share, n), tensors), range(len(memos)), threaded
+                )
+            gradients = [self.point(own) for _, own in parts]
+            return sum(value for value, _ in parts), sum(gradients[1:], gradients[0])
+
+        return objective
+
+    def preconditioner(self) -> Callable[[Tensor], Tensor]:
+        metric = inverse_metric(self.state)
+        return lambda gradient: self.point(metric(self.tensors(gradient)))
