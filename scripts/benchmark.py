@@ -90,7 +90,7 @@ def main() -> int:
             *[f"{side['seconds']:.3g} s" for side in (theirs, ours)],
             f"**{theirs['seconds'] / ours['seconds']:.1f}x**",
             f"{row.target:g}x",
-            f"{theirs['peak'] / 2**20:.0f} / {ours['peak'] / 2**20:.0f}",
+            " / ".join(f"{side['peak'] / 2**20:.1f}" if side["peak"] else "?" for side in (theirs, ours)),
             f"{ours['seconds'] / both['seconds']:.1f}x" if both else "",
             f"{ours['flops'] / ours['seconds'] / 1e9 / rate:.0%}" if large and ours["flops"] > 1e8 else "",
             "; ".join(filter(None, notes)),

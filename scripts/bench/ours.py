@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 
 import tnsim
+from bench.rows import bench_lattice
 from bench.side import ANGLES, DT, STEPS, best, least_chi, once, peak, serve
 from tnsim.engine import contraction
 from tnsim.peps.beliefs import balanced, propagate
@@ -30,13 +31,13 @@ def _costs(work):
 
 
 def _setting(request, inputs):
-    lattice = tnsim.lattice(request.kind, request.size)
+    lattice = bench_lattice(request.kind, request.size)
     return tnsim.peps_state(lattice, inputs.tensors, inputs.weights), tnsim.hamiltonian(lattice, "heisenberg")
 
 
-def simple_update(request, inputs):
+def simple_update(request, inputs, update="simple"):
     state, hamiltonian = _setting(request, inputs)
-    stepper, start = PepsStepper(hamiltonian, order=1), absorbed(pack(state), lambda weights: weights)
+    stepper, start = PepsStepper(hamiltonian, 1, update), absorbed(pack(state), lambda weights: weights)
 
     def sweeps():
         packed = start
@@ -46,6 +47,10 @@ def simple_update(request, inputs):
 
     result, costs = best(sweeps), _costs(sweeps)
     return result | costs | {"seconds": result["seconds"] / 3, "flops": costs["flops"] / 3}
+
+
+def cluster_update(request, inputs):
+    return simple_update(request, inputs, "cluster")
 
 
 def boundary(request, inputs):
@@ -156,18 +161,15 @@ def _using(job):
 
 
 if __name__ == "__main__":
-    serve(
-        {
-            job.__name__: _using(job)
-            for job in (
-                simple_update,
-                boundary,
-                exact_energy,
-                exact_norm,
-                growth,
-                beliefs,
-                kicked_ising,
-                circuit_gradient,
-            )
-        }
+    jobs = (
+        simple_update,
+        cluster_update,
+        boundary,
+        exact_energy,
+        exact_norm,
+        growth,
+        beliefs,
+        kicked_ising,
+        circuit_gradient,
     )
+    serve({job.__name__: _using(job) for job in jobs} | {"infinite": _using(boundary)})

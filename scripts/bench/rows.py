@@ -22,10 +22,14 @@ class Row:
     peer: str = "with_quimb"
 
 
+def bench_lattice(kind: str, size):
+    return tnsim.lattice(kind.removeprefix("infinite "), size, boundary="infinite" if " " in kind else "open")
+
+
 @functools.cache
 def heisenberg_state(kind: str, size: tuple[int, int], bond_dim: int):
     """A typical state: the Heisenberg model after some imaginary time, with a little disorder to split multiplets."""
-    hamiltonian = tnsim.hamiltonian(tnsim.lattice(kind, size), "heisenberg", J={"uniform": [0.95, 1.05]}, hx=0.02)
+    hamiltonian = tnsim.hamiltonian(bench_lattice(kind, size), "heisenberg", J={"uniform": [0.95, 1.05]}, hx=0.02)
     with warnings.catch_warnings(action="ignore"):
         return tnsim.evolve(
             tnsim.start_state(hamiltonian, "neel"), hamiltonian, time=4, dt=0.1, bond_dim=bond_dim
@@ -35,7 +39,9 @@ def heisenberg_state(kind: str, size: tuple[int, int], bond_dim: int):
 @functools.cache
 def reference_energy(kind: str, size: tuple[int, int], bond_dim: int) -> float:
     state = heisenberg_state(kind, size, bond_dim)
-    return tnsim.measure(state, tnsim.hamiltonian(state.lattice, "heisenberg"), tolerance=3e-8)["energy_per_site"].value
+    return tnsim.measure(
+        state, tnsim.hamiltonian(state.lattice, "heisenberg"), tolerance=3e-8 if " " not in kind else 3e-7
+    )["energy_per_site"].value
 
 
 def write_inputs(folder: Path, kind: str, size: tuple[int, int], bond_dim: int, reference: bool = False) -> dict:
@@ -58,8 +64,10 @@ def write_inputs(folder: Path, kind: str, size: tuple[int, int], bond_dim: int, 
 def all_rows(other: bool, device: str) -> list[Row]:
     rows = []
 
-    def add(name, job, target, agree, kind, size, bond_dim, **settings):
-        prepare = functools.partial(write_inputs, kind=kind, size=size, bond_dim=bond_dim, reference=job == "boundary")
+    def add(name, job, target, agree, kind, size, bond_dim, peer="with_quimb", **settings):
+        prepare = functools.partial(
+            write_inputs, kind=kind, size=size, bond_dim=bond_dim, reference="accuracy" in settings
+        )
         rows.append(
             Row(
                 f"{name}, {kind} {size[0]}x{size[1]}" + f", D = {bond_dim}" * (bond_dim > 1),
@@ -68,6 +76,7 @@ def all_rows(other: bool, device: str) -> list[Row]:
                 agree,
                 prepare,
                 settings,
+                peer,
             )
         )
 
@@ -117,6 +126,19 @@ def all_rows(other: bool, device: str) -> list[Row]:
         (4, 6) if other else (5, 5),
         1,
     )
+    add("cluster update sweep, against simple update", "cluster_update", 0.33, 0.1, *square, 4)
+    for bond_dim in (3,) if other else (4,):
+        add(
+            "CTMRG energy to 1e-06",
+            "infinite",
+            3,
+            2e-6,
+            "infinite square",
+            (2, 2),
+            bond_dim,
+            "with_acetn",
+            accuracy=1e-6,
+        )
     add(
         "circuit gradient, 3 layers, repeated", "circuit_gradient", 2, 1e-8, "hexagonal", (2, 4) if other else (2, 3), 1
     )

@@ -43,6 +43,7 @@ class Tape:
     real: list[bool] = field(default_factory=list)  # for each traced value, by its number
     held: dict[int, Any] = field(default_factory=dict)  # the arrays that the way back needs, by identity
     size: int = 0
+    memo: dict[Any, Any] = field(default_factory=dict)  # traced results that callers may want again
 
     def trace(self, value: Any) -> "Traced":
         self.real.append(not is_complex(value))

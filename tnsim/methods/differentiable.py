@@ -1,5 +1,6 @@
 """`value_and_grad`, and the gates and expectation values that a function for it is built from."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tnsim.dense.state import Dense, apply_matrix
-from tnsim.engine import Leg, Tensor, blas_threads, chain, differentiate, exp, finite, tensor, using
+from tnsim.engine import Leg, Tensor, blas_threads, chain, differentiate, exp, finite, resources, tensor, using
 from tnsim.engine.tape import Traced
 from tnsim.errors import InputError
 from tnsim.inputs.values import integer, real_number, whole_number
@@ -17,7 +18,6 @@ from tnsim.methods.environments import MAX_EXACT, ContractionSpec, check_contrac
 from tnsim.methods.states import State, check_match
 from tnsim.model.gates import Gate, find_gate
 from tnsim.model.hamiltonians import Hamiltonian, about, hamiltonian
-from tnsim.model.terms import find_places
 from tnsim.peps.circuits import with_pair_gate, with_site_gate
 from tnsim.peps.kets import bare_kets
 from tnsim.peps.state import PHYS, Peps
@@ -79,9 +79,11 @@ def gate_tensor(kind: Gate, angle: Any) -> Tensor:
         return tensor(
             kind.at(None if angle is None else real_number(angle)).reshape([2] * 2 * kind.width), range(2 * kind.width)
         )
-    rates, projectors = _constants(kind, angle.tape.device)
-    result = chain(exp(rates * tensor(angle)), projectors)
-    return result if kind.matrix.real.any() else result.real()
+    if (key := (kind, angle.number)) not in angle.tape.memo:  # a layer of gates shares one angle
+        rates, projectors = _constants(kind, angle.tape.device)
+        result = chain(exp(rates * tensor(angle)), projectors)
+        angle.tape.memo[key] = result if kind.matrix.real.any() else result.real()
+    return angle.tape.memo[key]
 
 
 def gate(name: str, legs: Sequence[Leg], angle: Any = None) -> Tensor:
@@ -104,12 +106,12 @@ def apply_gate(
     state: State, name: str, sites: int | Sequence[int], angle: Any = None, bond_dim: int | None = None
 ) -> State:
     """The state after one gate. A PEPS's bonds grow by the gate's rank at any angle, up to any `bond_dim`."""
-    with about("apply_gate"), using(device=state.device):
+    with about("apply_gate"), contextlib.nullcontext() if state.device is resources().device else using(state.device):
         state.lattice.require_finite("a single gate")
         kind = find_gate(name, angle is not None)
-        (place,) = find_places(state.lattice, [[integer(site) for site in np.ravel(sites)]], kind.width)[0].tolist()
-        if state.site.dim != 2 or len(set(place)) < len(place):
-            raise InputError("a gate acts on different spin-1/2 sites")
+        place = [integer(site) for site in np.ravel(sites).tolist()]
+        if state.site.dim != 2 or len(set(place)) != kind.width or not all(0 <= s < state.lattice.sites for s in place):
+            raise InputError(f"{name} acts on {kind.width} different spin-1/2 site(s) of the lattice; got {place}")
         matrix = gate_tensor(kind, angle)
         if isinstance(state, Dense):
             legs = dict(enumerate([~site for site in place] + place))

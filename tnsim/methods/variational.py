@@ -23,11 +23,11 @@ from tnsim.peps.c4v import find_symmetry
 from tnsim.peps.kets import kets_of
 from tnsim.peps.state import PHYS, Peps, peps_from_arrays, reachable_dims
 
-ITERATIONS = 20  # between checks
+ITERATIONS = 10  # between checks; more where a check is not needed or costs many iterations
 NOISE = 0.03  # on the start, which breaks the symmetry that the gradient would keep
 TOLERANCE = 1e-8  # converged once an iteration gains less than this for each site, in units of Hamiltonian.scale
 SHAKE_GAIN = 1e-6  # likewise: a converged state is shaken again for as long as that gains this much
-MAX_STEPS = 150
+MAX_STEPS = 200
 START_SHARE = 0.25  # of max_seconds, at most, for imaginary time
 MAX_CHI = 8  # times the square of the bond size
 TRUSTED_GAIN = 0.3  # chi grows once its error is this share of what a step has gained
@@ -114,7 +114,8 @@ class Variational:
         precondition = (lambda gradient: gradient) if symmetry and not notes["steps"] else landscape.preconditioner()
         at = first = Descent(point, *objective(point), search.pairs)
         deadline, count = deadline - 2.5 * (time.perf_counter() - began), 0
-        while count < ITERATIONS * (2 if symmetry else 1) and time.perf_counter() < deadline:
+        most = ITERATIONS * (4 if symmetry else 2 if notes["chi"] == EXACT else 1)
+        while count < most and time.perf_counter() < deadline:
             if not (new := descend(objective, at, precondition, notes["error"] / 10 + 1e-15 * abs(at.value))):
                 break
             at, count = new, count + 1
@@ -130,12 +131,13 @@ class Variational:
         notes |= {"best": min(energy, notes["best"]), "last": energy, "error": error, "gain": gain / max(count, 1)}
         notes |= {"iterations": notes["iterations"] + count, "steps": notes["steps"] + 1}
 
-        small = ITERATIONS * TOLERANCE * size
+        small = 2 * ITERATIONS * TOLERANCE * size
         settled = gain < small
         if EXACT < notes["chi"] < MAX_CHI * self.bond_dim**2 and error > max(TRUSTED_GAIN * gain, small):
             settled, notes["chi"] = False, round(1.25 * notes["chi"])
             if gain < 0:  # the optimiser has gone where only its own contraction looks good
-                state, pairs, notes["last"] = search.state, (), energy + gain
+                state, pairs = search.state, search.pairs
+                notes |= {"last": energy + gain, "error": clock.notes["error"]}
         if settled and (notes["symmetric"] or notes["best"] < notes["shaken_at"] - SHAKE_GAIN * size):  # a saddle?
             settled, pairs, state = False, (), self._shaken(best, notes["steps"])
             notes |= {"shaken_at": notes["best"], "last": None, "symmetric": False}

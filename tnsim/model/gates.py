@@ -66,7 +66,7 @@ GATES = _library()
 
 
 def find_gate(name: Any, has_angle: bool) -> Gate:
-    gate = GATES[name := one_of(name, GATES, "gate")]
+    gate = GATES[name := name if isinstance(name, str) and name in GATES else one_of(name, GATES, "gate")]
     if gate.turns != has_angle:
         raise InputError(f"{name} needs an `angle`" if gate.turns else f"{name} takes no angle. Remove it")
     return gate
