@@ -172,7 +172,7 @@ def test_a_tape_past_the_budget_is_refused():
         value_and_grad(function)(tensor(np.eye(100), "ij"))
 
 
-@pytest.mark.parametrize("leak", [float, np.sin, np.asarray, lambda x: tensor(x).numpy()])
+@pytest.mark.parametrize("leak", [float, np.tanh, np.asarray, lambda x: tensor(x).numpy()])
 def test_a_gradient_is_never_lost_silently(leak):
     with pytest.raises(TypeError):
         value_and_grad(leak)(0.3)
@@ -181,3 +181,19 @@ def test_a_gradient_is_never_lost_silently(leak):
 def test_a_complex_value_is_refused():
     with pytest.raises(tnsim.InputError, match="real"):
         value_and_grad(lambda x: x * 1j)(0.3)
+
+
+def test_everyday_arithmetic():
+    def function(x):
+        powers = sum(x[0, 0] ** k for k in range(3)) + 2 ** x[1, 0]
+        return powers + (np.array([1.0, 2.0]) * np.sin(x).sum(axis=0) / np.sqrt(np.exp(x[1]))).sum()
+
+    assert_slopes(function, np.array([[0.0, 0.3], [0.7, -1.2]]))
+
+
+@pytest.mark.parametrize(
+    "call", [lambda t: qr(t, ["j"], "i"), lambda t: svd(t, ["j"], "k", 0), lambda t: eigh(t, {"i": "k"}, "n")]
+)
+def test_bad_factorisations_are_refused(call):
+    with pytest.raises(tnsim.InputError):
+        call(tensor(np.eye(3), "ij"))

@@ -42,6 +42,19 @@ def test_correlations_along_a_chain():
     assert found["correlation_length"].value == pytest.approx(-1 / np.log(np.tanh(0.4)))
 
 
+def test_a_chain_with_a_long_memory_against_its_transfer_matrix():
+    """Its corners are trivial from the first step, while its edges take hundreds to settle."""
+    chain, tensor = lattice("chain", 2, boundary="infinite"), np.random.default_rng(0).normal(size=(2, 2, 2)) * 0.15
+    tensor[0] += np.diag([1, 0.95])
+    found = measure(tnsim.peps_state(chain, [tensor.transpose(0, 2, 1), tensor]), None, "Z")
+    layers = [np.kron(own, own) for own in tensor]
+    values, right = np.linalg.eig(layers[0] + layers[1])
+    top = np.argmax(abs(values))
+    expected = (np.linalg.inv(right) @ (layers[0] - layers[1]) @ right)[top, top] / values[top]
+    np.testing.assert_allclose(found["Z"].value, expected.real, atol=1e-9)
+    assert found["log_norm_per_site"].value == pytest.approx(np.log(abs(values[top])) / 2, abs=1e-9)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "size"), [("square", [2, 3]), ("hexagonal", [1, 2])])
 def test_a_complex_cell_agrees_with_the_middle_of_a_large_lattice(kind, size):
@@ -115,7 +128,7 @@ def test_the_gradient_and_the_ground_state(monkeypatch):
         (up - down) / 2e-4, abs=1e-5
     )
 
-    monkeypatch.setattr(variational, "MAX_STEPS", 1)
+    monkeypatch.setattr(variational, "MAX_STEPS", 3)
     chain = hamiltonian(lattice("chain", 2, boundary="infinite"), "ising", hx=2)
     exact = -quad(lambda k: np.sqrt(5 - 4 * np.cos(k)), 0, np.pi)[0] / np.pi  # Pfeuty's solution
     found = measure(evolve(start_state(chain), chain, "ground_state", bond_dim=3).state, chain)
@@ -160,7 +173,7 @@ def test_the_symmetric_form_is_found_where_the_model_has_it(keys, found):
 @pytest.mark.slow
 def test_the_published_heisenberg_energy_at_bond_size_2(monkeypatch):
     """-0.660231, from Hasik, Poilblanc and Becca's states: github.com/jurajHasik/j1j2_ipeps_states (CC BY 4.0)."""
-    monkeypatch.setattr(variational, "MAX_STEPS", 1)
+    monkeypatch.setattr(variational, "MAX_STEPS", 2)
     model = hamiltonian(lattice("square", [2, 2], boundary="infinite"), "heisenberg")
     result = evolve(start_state(model), model, "ground_state", bond_dim=2)
     assert measure(result.state, model)["energy_per_site"].value == pytest.approx(-0.660231, abs=2e-5)

@@ -15,6 +15,7 @@ from tnsim.engine.factor_rules import traced_eigh, traced_qr, traced_svd
 from tnsim.engine.tape import plain, tape_of
 from tnsim.engine.tensors import STACK, TINY, Leg, Legs, Tensor, finite, fuse, split
 from tnsim.errors import InputError, NumericalError, ZeroStateError
+from tnsim.inputs.values import whole_number
 
 # Singular values below these, relative to the largest, are zero to the working accuracy.
 PRECISE_CUTOFF = 1e-12
@@ -56,6 +57,8 @@ def _as_matrix(
     lead = (STACK,) if STACK in sizes else ()
 
     def left(data: Array, new: Leg) -> Tensor:
+        if new in rows:
+            raise InputError(f"the new leg {new!r} is a leg of the tensor already. Choose another name.")
         return split(t.like(data, (*lead, None, new)), None, rows)
 
     def right(data: Array, new: Leg) -> Tensor:
@@ -101,7 +104,10 @@ def gram_root(t: Tensor, columns: Legs, new: Leg, precise: bool) -> Tensor:
 
 
 def eigh(t: Tensor, pairs: Mapping[Any, Leg], new: Leg) -> tuple[Tensor, Tensor]:
-    """The eigenvalues of a Hermitian matrix, ascending, and its eigenvectors. `pairs` maps its rows to its columns."""
+    """The eigenvalues of a Hermitian matrix, ascending, and its eigenvectors. `pairs` maps its rows to its columns.
+
+    Only the lower triangle is read.
+    """
     order = (*[STACK] * (STACK in t.legs), *pairs, *pairs.values())
     if set(order) != set(t.legs) or any(t.size(row) != t.size(column) for row, column in pairs.items()):
         raise InputError(f"eigh needs each leg of {t.sizes} paired with one of its size, as in {{row: column}}.")
@@ -140,7 +146,7 @@ def svd(t: Tensor, columns: Legs, new: Leg, max_rank: int | None = None) -> tupl
     """
     matrix, left, right = _as_matrix(t, columns)
     u, s, v = _solve(t.device, t.device.svd, matrix)
-    rank = min(s.shape[-1], max_rank or s.shape[-1])
+    rank = s.shape[-1] if max_rank is None else min(s.shape[-1], whole_number(max_rank, "max_rank"))
     u, s, v = (
         traced_svd(t.device, matrix, (u, s, v), rank)
         if tape_of([matrix])

@@ -87,9 +87,9 @@ class CompiledNetwork:
     def scaled(self, *tensors: Tensor) -> tuple[Tensor, float]:
         """`(mantissa, log_scale)`: the result is exp(log_scale) times the mantissa."""
         if len(tensors) != len(self.legs) or any(
-            t.legs != legs and set(t.legs) != set(legs) for t, legs in zip(tensors, self.legs)
+            not isinstance(t, Tensor) or set(t.legs) != set(legs) for t, legs in zip(tensors, self.legs)
         ):
-            raise InputError("these tensors do not have the legs that the network was compiled for. Compile it again.")
+            raise InputError("a compiled network takes tensors with the legs that it was compiled for, in that order.")
         given = [t.like(t.aligned(legs), legs) if t.legs != legs else t for t, legs in zip(tensors, self.legs)]
         if tuple([t.data.shape for t in given]) != self.shapes:
             raise InputError("these tensors do not have the sizes that the network was compiled for. Compile it again.")

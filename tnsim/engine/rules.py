@@ -1,5 +1,6 @@
 """The entrywise and rearranging array functions again, each recording its derivative on the tape."""
 
+import cmath
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,7 +32,10 @@ SLOPES: dict[str, tuple[Callable[..., Any], ...]] = {
     "negative": (lambda *_: -1,),
     "multiply": (lambda xp, y, a, b: b, lambda xp, y, a, b: a),
     "divide": (lambda xp, y, a, b: 1 / b, lambda xp, y, a, b: -y / b),
-    "pow": (lambda xp, y, a, b: b * a ** (b - 1), lambda xp, y, a, b: y * xp.log(a)),
+    "pow": (
+        lambda xp, y, a, b: b * a ** (b - 1 + (b == 0)),
+        lambda xp, y, a, b: y * (cmath.log(a) if isinstance(a, int | float | complex) else xp.log(a)),
+    ),
     "exp": (lambda xp, y, a: y,),
     "log": (lambda xp, y, a: 1 / a,),
     "sqrt": (lambda xp, y, a: 0.5 / y,),

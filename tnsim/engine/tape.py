@@ -130,10 +130,9 @@ def _compared(compare: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 
 
 class Traced:
-    """An array whose gradient is wanted. It does arithmetic, indexing and comparisons; NumPy's functions refuse it."""
+    """An array whose gradient is wanted. It refuses any operation that it cannot follow."""
 
     __slots__ = ("number", "tape", "value")
-    __array_ufunc__ = None
 
     def __init__(self, value: Any, number: int, tape: Tape) -> None:
         self.value, self.number, self.tape = value, number, tape
@@ -143,14 +142,28 @@ class Traced:
     ndim = property(lambda self: self.value.ndim)
     real, imag = property(_through("real")), property(_through("imag"))
     conj = conjugate = _through("conj")
-    sum, exp, log, sqrt, sin, cos = map(_through, ("sum", "exp", "log", "sqrt", "sin", "cos"))
+    exp, log, sqrt, sin, cos = map(_through, ("exp", "log", "sqrt", "sin", "cos"))
     __abs__, __neg__, __pow__ = _through("abs"), _through("negative"), _through("pow")
+    __rpow__ = _through("pow", reflected=True)
     __add__, __sub__, __mul__, __truediv__ = map(_through, ("add", "subtract", "multiply", "divide"))
     __radd__, __rsub__, __rmul__, __rtruediv__ = (
         _through(name, True) for name in ("add", "subtract", "multiply", "divide")
     )
     __lt__, __le__, __gt__, __ge__ = map(_compared, (operator.lt, operator.le, operator.gt, operator.ge))
     __eq__, __ne__ = map(_compared, (operator.eq, operator.ne))
+
+    def sum(self, axis: int | None = None) -> "Traced":
+        return self.tape.device.traced.sum(self, None if axis is None else (axis % self.ndim,))
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **keys: Any) -> Any:
+        """So that `np.sin(x)`, and an array times x, work here as they do on plain numbers."""
+        name, device = (
+            {"power": "pow", "conjugate": "conj", "absolute": "abs"}.get(ufunc.__name__, ufunc.__name__),
+            self.tape.device,
+        )
+        if method != "__call__" or keys or not (name == "conj" or name in vars(device.traced)):
+            return NotImplemented
+        return getattr(device.traced, name)(*[own if isinstance(own, Traced) else device.number(own) for own in inputs])
 
     def host(self) -> Any:
         return self.tape.device.to_host(self.value)
@@ -173,7 +186,7 @@ class Traced:
     def _refuse(self, *_: Any, **__: Any) -> Any:
         raise TypeError(
             "turning this value into a plain number or array would lose its gradient. "
-            "Use its own arithmetic and methods, such as x.cos(), or tnsim's functions."
+            "Use arithmetic, np.exp, np.sin and the like, or tnsim's functions."
         )
 
     __float__ = __complex__ = __array__ = _refuse

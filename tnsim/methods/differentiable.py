@@ -120,7 +120,7 @@ def apply_gate(
             return with_site_gate(state, place[0], matrix.rename({0: "new", 1: PHYS}))
         basis = tensor(_first_site_operators(kind), (0, 2, "term"))
         halves = basis.rename({0: "new", 2: PHYS}), chain(basis.conj(), matrix).rename({1: "new", 3: PHYS})
-        return with_pair_gate(state, place, halves, bond_dim and whole_number(bond_dim, "bond_dim"))
+        return with_pair_gate(state, place, halves, None if bond_dim is None else whole_number(bond_dim, "bond_dim"))
 
 
 def expectation(state: State, operator: Hamiltonian | str, at: Any = None, chi: int | None = None) -> Any:
@@ -134,6 +134,8 @@ def expectation(state: State, operator: Hamiltonian | str, at: Any = None, chi: 
     with using(device=state.device):
         if isinstance(state, Dense):
             return vector_energy(state.vector, operator)
+        if chi is None and state.lattice.is_infinite:
+            raise InputError("an infinite lattice has no exact contraction. Give `chi`.")
         if chi is None:
             return exact_energy(bare_kets(state), operator, MAX_EXACT)
         check_contraction(ContractionSpec.parse({"chi": chi}), state.lattice, state.kind)

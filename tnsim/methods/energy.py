@@ -37,7 +37,6 @@ def vector_energy(vector: Tensor, hamiltonian: Hamiltonian) -> Any:
 
 
 def exact_energy(kets: Kets, hamiltonian: Hamiltonian, max_work: float) -> Any:
-    kets.lattice.require_finite("an exact expectation value")
     questions = questions_of(hamiltonian)
     network = exact_way(kets, hamiltonian.site, questions, max_work, summed=True).network
     if network is None:

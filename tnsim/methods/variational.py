@@ -128,7 +128,7 @@ class Variational:
         normalised, energy = checked(self.hamiltonian, state, notes["chi"])
         best, pairs = normalised if energy < notes["best"] else search.best, at.pairs
         gain, error = (first if notes["last"] is None else notes["last"]) - energy, abs(energy - at.value)
-        notes |= {"best": min(energy, notes["best"]), "last": energy, "error": error, "gain": gain / max(count, 1)}
+        notes |= {"best": min(energy, notes["best"]), "last": energy, "error": error}
         notes |= {"iterations": notes["iterations"] + count, "steps": notes["steps"] + 1}
 
         small = 2 * ITERATIONS * TOLERANCE * size
@@ -190,8 +190,7 @@ class Variational:
                 "this lattice allows no controlled contraction, so the state is simple update's, not optimised"
             )
         elif clock.stopped_by != "converged":
-            gain = notes["gain"] / self.lattice.sites
-            warnings.append(f"stopped by {clock.stopped_by} while an iteration still gained {gain:.0e} a site")
+            warnings.append(f"stopped by {clock.stopped_by} after {notes['iterations']} iterations, before converging")
         return {
             "discarded_weight": 0.0,
             "iterations": notes["iterations"],

@@ -98,6 +98,8 @@ def _line(lattice: Lattice, site: Site, spec: ObservableSpec, name: str) -> Quan
         raise InputError(
             "`line` takes two operators, one site in `at` and an infinite lattice. Otherwise list the places"
         )
+    if spec.along == "y" and lattice.cell and len(lattice.cell.vectors) == 1:
+        raise InputError("a chain has no y. Remove `along`")
     (x, y, inside), (dx, dy) = lattice.coordinates[starts[0, 0]].tolist(), (1, 0) if spec.along == "x" else (0, 1)
     places = np.array(
         [[starts[0, 0], lattice.site_at(x + n * dx, y + n * dy, inside)] for n in range(1, (spec.line or 0) + 1)]

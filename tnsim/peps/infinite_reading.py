@@ -30,6 +30,7 @@ from tnsim.peps.kets import Kets, Pair
 
 MAX_STEPS, TYPICAL_STEPS = 400, 12
 SETTLED, SETTLED_SHARE = 1e-11, 1e-3  # what the spectra may still drift: this, or this share of the truncation
+NOISE = 1e-9  # of the projectors' weakest directions
 TRACED_STEPS = 8  # a gradient follows the environment's response this many cells out
 Changes = Mapping[Cell, Mapping[int, Pair]]  # by cell of the whole plane
 
@@ -47,22 +48,33 @@ def _tail(env: Environment, chi: int) -> float:
     return sum(chi * float(own[-1 - chi // 10 :].mean()) for own in env.spectra.values() if len(own) == chi) / 4
 
 
-def converged(step: Callable[[Environment], Environment], env: Environment, chi: int) -> tuple[Environment, float]:
-    """The environment, and how far its spectra may still be from their limit."""
-    changes, drift = [], math.inf
-    for _ in range(MAX_STEPS):
-        before, env = env, step(env)
-        pairs = [(own, before.spectra.get(key, np.zeros(0))) for key, own in env.spectra.items()]
-        changes.append(
-            max(
-                float(np.abs(np.subtract(*[np.pad(a, (0, max(chi, len(b)) - len(a))) for a in (new, b)])).sum())
-                for new, b in pairs
-            )
-        )
+def _fingerprint(grid: Grid, env: Environment, chi: int) -> np.ndarray:
+    """Rows of numbers that settle when the environment does, whatever its basis.
+
+    The spectra alone would not do: along decoupled chains they are trivial from the start.
+    """
+    rows, windows = [np.pad(own, (0, chi - len(own))) for own in env.spectra.values()], Windows(grid, env)
+    rows += [windows.across(k, cell) for k, cell in env.spectra if k in (0, 3)]
+    return np.array([np.pad(row, (0, max(map(len, rows)) - len(row))) for row in rows])
+
+
+def converged(
+    grid: Grid, step: Callable[[Environment], Environment], env: Environment, chi: int
+) -> tuple[Environment, float]:
+    """The environment, and how far it may still be from its limit."""
+    changes, drift, marks = [], math.inf, np.zeros(1)
+    while len(changes) < MAX_STEPS * (
+        1 if any(len(own) > 1 for own in env.spectra.values()) else 20
+    ):  # chains are cheap
+        env = step(env)
+        before, marks = marks, _fingerprint(grid, env, chi)
+        changes.append(float(np.abs(marks - before).sum(axis=1).max()))
         if len(changes) > 3:  # the changes fall unevenly, so pairs of steps are compared
             recent, earlier = max(changes[-2:]), max(changes[-4:-2])
             drift = recent / (1 - min(math.sqrt(recent / (earlier + 1e-300)), 0.98 if recent > 1e-13 else 0))
-            stalled = len(changes) > 40 and min(changes[-20:]) > 0.9 * min(changes[:-20]) and recent < _tail(env, chi)
+            stalled = (
+                len(changes) > 40 and min(changes[-20:]) > 0.9 * min(changes[:-20]) and recent < _tail(env, chi) + NOISE
+            )
             if stalled or drift < max(SETTLED, SETTLED_SHARE * _tail(env, chi) * 4 / len(env.spectra)):
                 break
     return env, drift
@@ -91,6 +103,13 @@ class Windows:
         return chain(
             cap, other.rename({"prev": "next", "next": "prev"} | {(layer, (k + 2) % 4): (layer, k) for layer in "kb"})
         )
+
+    def across(self, k: int, cell: Cell) -> np.ndarray:
+        """The environment of the bond on side k, as sizes that sum to 1."""
+        other = self._cap((k + 2) % 4, self.grid.moved(cell, k)).rename({"prev": "next", "next": "prev"})
+        legs = [(layer, side) for side in (k, (k + 2) % 4) for layer in "kb"]
+        sizes = np.abs(chain(self._cap(k, cell), other).numpy(legs)).ravel()
+        return sizes / (sizes.sum() or 1)
 
     def line(self, k: int, first: Cell, count: int, changed: Changes) -> Tensor:
         """`count` cells from side k on. Each half comes from its own end, so that two open sites meet only once."""
@@ -200,7 +219,7 @@ class InfiniteContraction:
         step, steps = (symmetric_step, 3 * TRACED_STEPS) if memo.get("symmetric") else (grown, TRACED_STEPS)
         with recording(None):
             env, drift = converged(
-                lambda own: step(bare, own, chi, threaded), memo.get("env") or trivial_environment(bare), chi
+                bare, lambda own: step(bare, own, chi, threaded), memo.get("env") or trivial_environment(bare), chi
             )
         memo["env"], grid = env, Grid(self.kets)
         for _ in range(steps if current_tape.get() else 0):
