@@ -3,10 +3,13 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tnsim
 from tnsim.inputs.yaml_text import parse_yaml
+from tnsim.studies.costs import study_costs
+from tnsim.studies.launch import open_study
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -38,3 +41,23 @@ def test_the_main_example(tmp_path):
     assert (report["bond_dim"], report["warnings"], energy["contraction_converged"]) == (4, [], True)
 
     assert -0.56 < energy["value"] < -0.5
+
+
+def test_the_circuit_example(tmp_path):
+    """After two kicks a site has met only its neighbours, so Z is cos² - sin² Re (i cos)^k for k bonds."""
+    report = tnsim.run(ROOT / "configs/kicked_ising.yaml", tmp_path)
+    graph = tnsim.lattice(**report["config"]["lattice"])
+
+    def total(kick):
+        return sum(
+            np.cos(kick) ** 2 - np.sin(kick) ** 2 * (1j ** len(own) * np.cos(kick) ** len(own)).real
+            for own in graph.incident
+        )
+
+    assert report["results"]["energy"]["value"] == pytest.approx(total(0.6))
+    assert report["results"]["gradient"]["value"] == pytest.approx([(total(0.6 + 1e-6) - total(0.6 - 1e-6)) / 2e-6])
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem)
+def test_every_example_is_valid(path):
+    assert study_costs(open_study(path, ())[0])["step_seconds"] > 0
