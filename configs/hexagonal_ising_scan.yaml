@@ -4,7 +4,7 @@ lattice: {kind: hexagonal, size: [6, 6], trim: true}
 model: {kind: ising}
 state: {start: up}
 stages:
-  - {method: imaginary_time, bond_dim: 2, dt: [0.05, 0.02], tolerance: 1e-4}
+  - {method: imaginary_time, bond_dim: 2, dt: [0.05, 0.02]}
 measure:
   observables:
     - {name: magnetisation, op: Z, reduce: abs_mean}

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tnsim.engine import STACK, Device, Tensor, blas_threads, norm, resources, stop_if_asked, tensor
+from tnsim.engine import STACK, Device, Tensor, blas_threads, chain, join, norm, resources, stop_if_asked, tensor
 from tnsim.model.hamiltonians import Hamiltonian
 from tnsim.model.lattices import Lattice
 from tnsim.model.sites import Site
@@ -17,9 +17,10 @@ from tnsim.peps.cluster_update import apply_gates_in_clusters
 from tnsim.peps.far_gates import Widening, far_rounds, split_gate, widened
 from tnsim.peps.packed import Colour, Packed, absorbed, find_wiring, pack, rescaled, unpack_centred
 from tnsim.peps.simple_update import GATE_LEGS, apply_gates, apply_on_sites, check_room, identities
-from tnsim.peps.state import Peps
+from tnsim.peps.state import PHYS, Peps
 
 MAX_EXPONENT = 4.0  # dt times a bond's range of energies; far beyond it, rounding noise outgrows the state
+SITE_SHARE = 0.1  # spin waves die out slowly, and change the energy very little
 SETTLING_SWEEPS, SETTLED, RUNAWAY = 30, 1e-4, 10
 
 
@@ -39,6 +40,16 @@ def weight_change(before: Packed, after: Packed) -> float:
     """The distance between old and new weights, as a root mean square over the bonds."""
     difference = spectra(after, _widest(before, after)) - spectra(before, _widest(before, after))
     return float(np.sqrt(np.square(difference).sum() / max(len(difference), 1)))
+
+
+def state_change(before: Packed, after: Packed) -> float:
+    """The weights feel a small magnetisation only in second order, so the sites' own states count too."""
+
+    def densities(packed: Packed) -> Tensor:
+        return join([chain(t, t.conj().rename({PHYS: "bra"})) for t in packed.stacks])
+
+    moved = norm(densities(after) - densities(before)).numpy()
+    return max(weight_change(before, after), SITE_SHARE * float(np.sqrt(np.mean(moved**2))))
 
 
 class PackedStepper:
@@ -63,7 +74,7 @@ class PackedStepper:
                     break
         return packed
 
-    change = staticmethod(weight_change)
+    change = staticmethod(state_change)
     bond_dim = staticmethod(_widest)
     finish = staticmethod(unpack_centred)
 
