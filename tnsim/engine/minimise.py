@@ -12,7 +12,7 @@ ENTRY = "entry"
 MEMORY = 40  # steps
 FIRST_STEP, LONGEST_STEP = 0.02, 0.3  # relative to the vector's length
 
-Objective = Callable[[Tensor], tuple[float, Tensor]]  # the value and the gradient
+Objective = Callable[[Tensor], tuple[float, Tensor]]  # the value, which is infinite out of bounds, and the gradient
 Pairs = tuple[tuple[Tensor, Tensor, float], ...]  # a step, the gradient's change over it, and their overlap
 
 

@@ -15,6 +15,7 @@ from tnsim.methods.environments import ContractionSpec, exact_way
 from tnsim.methods.measurement import take_survey
 from tnsim.model.hamiltonians import Hamiltonian
 from tnsim.model.observables import build_survey
+from tnsim.peps.boundary import Boundary
 from tnsim.peps.c4v import Symmetry
 from tnsim.peps.kets import bare_kets
 from tnsim.peps.ladder import contraction_of
@@ -24,6 +25,9 @@ from tnsim.peps.state import Peps
 EXACT = 0  # in place of a chi; None stands for no controlled contraction at all
 MAX_EXACT_WORK = 1e11  # multiplications for one energy, where there is no boundary
 CHECK_FACTOR = 1.6  # on chi
+ERROR_SHARE = 0.2  # of an error bar, which is about ten times the true error
+HARMLESS_TAIL = 1e-4  # for each site
+HARDER = 2.5  # a point whose boundaries lose this many times more than the first's is out of bounds
 
 
 def first_chi(hamiltonian: Hamiltonian, state: Peps) -> int | None:
@@ -46,15 +50,15 @@ def first_chi(hamiltonian: Hamiltonian, state: Peps) -> int | None:
 
 
 def checked(hamiltonian: Hamiltonian, state: Peps, chi: int | None) -> tuple[Peps, float]:
-    """The state normalised, and its energy by a better contraction than the optimiser's."""
+    """The state normalised, and the most that its energy may be, by a better contraction than the optimiser's."""
     keys = {"chi": round(CHECK_FACTOR * chi)} if chi else {"contraction": "exact" if chi == EXACT else "bp"}
     survey = build_survey(state.lattice, state.site, None if chi == EXACT else hamiltonian, (), 1e-6)
-    found = {
-        name: own.value * state.lattice.sites
-        for name, own in take_survey(state, survey, ContractionSpec.parse(keys)).items()
-    }
-    energy = exact_energy(bare_kets(state), hamiltonian, math.inf) if chi == EXACT else found["energy_per_site"]
-    return replace(state, log_scale=state.log_scale - found["log_norm_per_site"]), energy
+    found, sites = take_survey(state, survey, ContractionSpec.parse(keys)), state.lattice.sites
+    if chi == EXACT:
+        energy = exact_energy(bare_kets(state), hamiltonian, math.inf)
+    else:
+        energy = sites * (found["energy_per_site"].value + ERROR_SHARE * found["energy_per_site"].contraction_error)
+    return replace(state, log_scale=state.log_scale - sites * found["log_norm_per_site"].value), energy
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,7 @@ class Landscape:
         memos: list[Any] = [
             {"symmetric": True} if self.symmetry else {} for _ in range(contraction.shares if contraction else 1)
         ]
+        tails: list[float] = []
         threaded = contraction is not None and contraction.is_heavy(self.chi)
 
         def share(number: int, tensors: list[Tensor]) -> Any:
@@ -87,11 +92,16 @@ class Landscape:
             return boundary_energy(kets, self.hamiltonian, self.chi, memos[number], number)
 
         def objective(point: Tensor) -> tuple[float, Tensor]:
-            tensors = self.tensors(point)
+            tensors, before = self.tensors(point), [dict(memo) for memo in memos]
             with blas_threads(1) if threaded else contextlib.nullcontext():
                 parts = parallel_map(
                     lambda n: differentiate(functools.partial(share, n), tensors), range(len(memos)), threaded
                 )
+            # The energy ignores much that makes a state hard to contract, and there the contraction's error beckons.
+            tails.append(sum(own.tail for memo in memos for own in memo.values() if isinstance(own, Boundary)))
+            if tails[-1] > HARDER * max(tails[0], HARMLESS_TAIL * self.state.lattice.sites):
+                memos[:] = before
+                return math.inf, point
             gradients = [self.point(own) for _, own in parts]
             return sum(value for value, _ in parts), sum(gradients[1:], gradients[0])
 
