@@ -27,6 +27,7 @@ from tnsim.peps.state import Peps
 
 # In multiplications, of which one core does about 2e10 a second.
 AFFORDABLE = 2e12  # what `auto` spends on an exact contraction, and on each chi past ALWAYS_CHI unless max_chi is given
+LAST_EFFORT, NEARLY = 1.5e13, 30  # and on each chi once the errors are within this factor of the tolerance
 MAX_EXACT = 1e15
 ALWAYS_CHI, MAX_CHI = 64, 1024
 TYPICAL_CHI = 2  # times the square of the bond size, for the default tolerance
@@ -134,7 +135,7 @@ class _Choice:
         spec = self.spec
         chis = chis_up_to(spec.chi) if spec.chi else growing_chis(first, spec.max_chi or MAX_CHI)
         if not (spec.chi or spec.max_chi):
-            chis = [chi for chi in chis if chi <= ALWAYS_CHI or boundary.work(chi) <= AFFORDABLE] or chis[:2]
+            chis = [chi for chi in chis if chi <= ALWAYS_CHI or boundary.work(chi) <= LAST_EFFORT] or chis[:2]
         fitting = [chi for chi in chis if boundary.memory(chi, resources().threads) <= resources().memory]
         if (not fitting or (spec.chi and fitting != chis)) and not self.exact_within(AFFORDABLE):
             chi = spec.chi or chis[0]
@@ -149,7 +150,12 @@ def _climb(choice: _Choice, boundary: Contraction, first: int, say: Progress) ->
     """Raise chi until the survey converges, or until an exact contraction is the cheaper way on."""
     spec, (chis, fitting) = choice.spec, choice.chis(boundary, first)
     readings, done = climb(boundary, fitting, spec.tolerance), list[Reading]()
+    nearly = replace(choice.survey, tolerance=NEARLY * spec.tolerance)
     for chi in fitting:
+        costly = not (spec.chi or spec.max_chi) and chi > ALWAYS_CHI and boundary.work(chi) > AFFORDABLE
+        if costly and done[1:] and not nearly.converged(done[-1]):
+            fitting = chis
+            break
         if exact := choice.exact_within((2 if done else 3) * boundary.work(chi)):
             return exact.read()
         say(f"boundary, chi = {chi}")
