@@ -62,7 +62,7 @@ def converged(
     grid: Grid, step: Callable[[Environment], Environment], env: Environment, chi: int
 ) -> tuple[Environment, float]:
     """The environment, and how far it may still be from its limit."""
-    changes, drift, marks = [], math.inf, np.zeros(1)
+    changes, drift, marks = list[float](), math.inf, np.zeros(1)
     while len(changes) < MAX_STEPS * (
         1 if any(len(own) > 1 for own in env.spectra.values()) else 20
     ):  # chains are cheap
