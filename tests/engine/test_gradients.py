@@ -134,6 +134,7 @@ def test_ten_thousand_steps():
     assert value_and_grad(function)(1e-4) == pytest.approx((np.sin(0.5), 5000 * np.cos(0.5)))
 
 
+@pytest.mark.slow
 def test_the_way_back_is_sliced_to_fit_and_a_compiled_network_serves_it(chosen_device):
     lattice, random = tnsim.lattice("square", [5, 5]), np.random.default_rng(0)
     tensors = [tensor(random.uniform(size=[5] * len(bonds)), bonds) for bonds in lattice.incident]

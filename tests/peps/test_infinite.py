@@ -42,6 +42,7 @@ def test_correlations_along_a_chain():
     assert found["correlation_length"].value == pytest.approx(-1 / np.log(np.tanh(0.4)))
 
 
+@pytest.mark.slow
 def test_a_chain_with_a_long_memory_against_its_transfer_matrix():
     """Its corners are trivial from the first step, while its edges take hundreds to settle."""
     chain, tensor = lattice("chain", 2, boundary="infinite"), np.random.default_rng(0).normal(size=(2, 2, 2)) * 0.15

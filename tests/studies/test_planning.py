@@ -20,8 +20,9 @@ BASE = {
     "state": {"start": "neel"},
     "stages": {"method": "imaginary_time", "time": 0.3, "dt": 0.1, "bond_dim": 4},
 }
+# ru_maxrss would carry over the peak of the process that started this one.
 PEAK = (
-    "import resource, sys, tnsim; tnsim.run(*sys.argv[1:]); print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
+    "import sys, tnsim; tnsim.run(*sys.argv[1:]); print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
 )
 
 
@@ -36,7 +37,7 @@ def test_bonds_cannot_outgrow_a_chain():
 
 
 @pytest.mark.process
-@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss has other units elsewhere")
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(
     "sets",
     [{"measure.chi": 20}, {"state.kind": "dense", "lattice.size": [3, 6], "stages.time": 1, "stages.dt": 1}],
