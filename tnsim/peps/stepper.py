@@ -20,7 +20,7 @@ from tnsim.peps.simple_update import GATE_LEGS, apply_gates, apply_on_sites, che
 from tnsim.peps.state import PHYS, Peps
 
 MAX_EXPONENT = 4.0  # dt times a bond's range of energies; far beyond it, rounding noise outgrows the state
-SITE_SHARE = 0.1  # spin waves die out slowly, and change the energy very little
+SITE_SHARE = 0.01  # spin waves die out slowly, and change the energy very little
 SETTLING_SWEEPS, SETTLED, RUNAWAY = 30, 1e-4, 10
 
 
