@@ -217,7 +217,7 @@ def test_only_a_symmetric_state_is_measured_in_the_cheap_form(lopsided, monkeypa
     arrays[3] = arrays[3] + lopsided * np.random.default_rng(0).normal(size=arrays[3].shape)
     state, asked = tnsim.peps_state(plane, arrays), ["Sz", {"op": "Sx Sx", "line": 3}, "correlation_length"]
     general = measure(state, model, asked, chi=12)
-    monkeypatch.setattr(infinite_reading.InfiniteContraction, "is_heavy", lambda *_: True)
+    monkeypatch.setattr(infinite_reading.InfiniteContraction, "gains_from_threads", lambda *_: True)
     cheap = mock.Mock(wraps=infinite_reading.symmetric_environment)
     monkeypatch.setattr(infinite_reading, "symmetric_environment", cheap)
     for name, result in measure(state, model, asked, chi=12).items():

@@ -4,7 +4,8 @@ Algorithms touch tensors only through the names below.
 """
 
 from tnsim.engine.blocks import charged
-from tnsim.engine.contraction import chain, log_product, merge, overlap
+from tnsim.engine.bundles import Bundle, Job, bundles
+from tnsim.engine.contraction import chain, log_product, log_products, merge, overlap
 from tnsim.engine.device import Array, Device
 from tnsim.engine.factor import (
     Truncation,
@@ -50,6 +51,7 @@ from tnsim.engine.tensors import (
     log,
     norm,
     normalise,
+    overlaid,
     random_like,
     reciprocal,
     resize,

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from tnsim.engine.device import Array, Device
-from tnsim.engine.layout import Order, Product, matrices, multiply, multiply_back, plan_product
+from tnsim.engine.layout import Order, Product, multiply, multiply_back, plan_product
 from tnsim.engine.limits import stop_if_asked
 from tnsim.engine.paths import TRAFFIC, Network, Path, grow_tree, in_order
-from tnsim.engine.tape import Tape, plain, record, tape_of
+from tnsim.engine.tape import Tape, Traced, plain, record
 from tnsim.engine.tensors import STACK, Leg, Legs, Tensor, finite
 from tnsim.errors import InputError
 
@@ -29,7 +29,6 @@ Kept = list[tuple[Array, Array, Array]]  # for each step: its two matrices, and 
 class Plan:
     """Plain matrix products, with legs by number. Legs of size 1 take no part: there can be any number of them."""
 
-    input_shapes: tuple[Order | None, ...]  # None where there is nothing to drop
     steps: tuple[tuple[int, int, Product], ...]
     legs: Order
     shape: Order
@@ -45,7 +44,6 @@ def make_plan(network: Network, path: Path, then: Order, cheap_loops: bool) -> P
     tree = grow_tree(network, path)
     count = len(network.inputs)
     orders = [tuple([leg for leg in legs if sizes[leg] > 1]) for legs in network.inputs]
-    shapes = [None if new == old else tuple([sizes[leg] for leg in new]) for new, old in zip(orders, network.inputs)]
 
     # Walking down from the root gives, for each leg of each result, the step that sums it.
     due: dict[int, dict[int, int]] = {len(tree.legs) - 1: {leg: count * (leg in then) for leg in tree.legs[-1]}}
@@ -57,22 +55,24 @@ def make_plan(network: Network, path: Path, then: Order, cheap_loops: bool) -> P
         steps.append((a, b, plan_product(orders[a], orders[b], sizes, due[count + number], cheap_loops)))
         orders.append(steps[-1][2].legs)
     legs = orders[-1] + tuple([leg for leg in network.output if sizes[leg] == 1])
-    return Plan(tuple(shapes), tuple(steps), legs, tuple([sizes[leg] for leg in legs]))
+    return Plan(tuple(steps), legs, tuple([sizes[leg] for leg in legs]))
 
 
 def execute(
-    plan: Plan, xp: Any, arrays: list[Array], factors: list[Array] | None = None, kept: Kept | None = None
+    plan: Plan, device: Device, arrays: Sequence[Array], factors: list[Array] | None = None, kept: Kept | None = None
 ) -> Array:
     """With `factors`, intermediates are held near 1, and what is taken out of them is appended there.
 
     `kept` receives what `execute_back` needs.
     """
-    arrays = [array if shape is None else xp.reshape(array, shape) for array, shape in zip(arrays, plan.input_shapes)]
+    xp, rearrange, arrays = device.namespace, device.rearrange, list(arrays)
     unscaled = [0] * len(arrays)
     for a, b, product in plan.steps:
-        pair, factor = matrices(xp, product, arrays[a], arrays[b]), None
+        if product.swap:
+            a, b = b, a
+        left, right, factor = rearrange(xp, arrays[a], product.left), rearrange(xp, arrays[b], product.right), None
         arrays[a] = arrays[b] = None
-        arrays.append(multiply(xp, product, *pair))
+        arrays.append(multiply(product, left, right))
         if factors is not None:
             stop_if_asked()
             unscaled.append((unscaled[a] + unscaled[b] + 1) * (unscaled[a] + unscaled[b] + 1 < RESCALE_EVERY))
@@ -82,8 +82,8 @@ def execute(
                 factors.append(factor)
                 arrays[-1] = arrays[-1] / factor
         if kept is not None:
-            kept.append((*pair, factor))
-        del pair
+            kept.append((left, right, factor))
+        del left, right
     return xp.reshape(arrays[-1], plan.shape)
 
 
@@ -103,17 +103,17 @@ def execute_back(
     return [xp.reshape(found[number], shape) if wanted[number] else None for number, shape in enumerate(shapes)]
 
 
-def _traced_execute(plan: Plan, xp: Any, inputs: list[Array], tape: Tape) -> Array:
+def _traced_execute(plan: Plan, device: Device, inputs: list[Array], tape: Tape) -> Array:
     """Once the tape is half full, intermediates are dropped, and computed again on the way back."""
     arrays, kept = [plain(own) for own in inputs], Kept()
     wanted = [own is not array for own, array in zip(inputs, arrays)]
     keeping = tape.size + 32 * plan.entries < tape.budget / 2 and plan.entries < KEPT_ENTRIES
-    result = execute(plan, xp, arrays, kept=kept if keeping else None)
+    result = execute(plan, device, arrays, kept=kept if keeping else None)
 
     def back(gradient: Array) -> list[Array]:
         if not keeping:
-            execute(plan, xp, arrays, kept=kept)
-        return execute_back(plan, xp, kept, gradient, [array.shape for array in arrays], wanted)
+            execute(plan, device, arrays, kept=kept)
+        return execute_back(plan, device.namespace, kept, gradient, [array.shape for array in arrays], wanted)
 
     return record(inputs, [result], back, [own for step in kept for own in step[:2]] if keeping else arrays)[0]
 
@@ -191,12 +191,15 @@ def _named_plan(
 def _contracted(tensors: Sequence[Tensor], then: Legs, search: bool) -> Tensor:
     if type(tensors[0]) is not Tensor:
         return functools.reduce(type(tensors[0]).contracted, tensors)
-    device, arrays = tensors[0].device, [t.data for t in tensors]
-    plan, legs = _named_plan(
-        tuple([t.legs for t in tensors]), tuple([a.shape for a in arrays]), then, device.cheap_loops, search
-    )
-    tape, xp = tape_of(arrays), device.namespace
-    return Tensor(_traced_execute(plan, xp, arrays, tape) if tape else execute(plan, xp, arrays), legs, device)
+    device, arrays, names, shapes, traced = tensors[0].device, [], [], [], None
+    for t in tensors:  # one loop takes half the time of three comprehensions, and this runs for every contraction
+        arrays.append(data := t.data)
+        names.append(t.legs)
+        shapes.append(data.shape)
+        traced = data if type(data) is Traced else traced
+    plan, legs = _named_plan(tuple(names), tuple(shapes), then, device.cheap_loops, search)
+    result = execute(plan, device, arrays) if traced is None else _traced_execute(plan, device, arrays, traced.tape)
+    return Tensor(result, legs, device)
 
 
 def chain(*tensors: Tensor, then: Legs = ()) -> Tensor:
@@ -224,3 +227,10 @@ def log_product(device: Device, factors: Sequence[Array]) -> float:
     return math.fsum(
         np.log(finite(device.to_host(device.xp.stack(list(factors))), "a contraction's result"), dtype=float)
     )
+
+
+def log_products(factors: Sequence[Tensor]) -> np.ndarray:
+    """`log_product` for each member of some stacks of numbers."""
+    device = factors[0].device
+    values = finite(device.to_host(device.xp.stack([t.data for t in factors])), "a contraction's result")
+    return np.log(values, dtype=float).sum(axis=0)

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -21,6 +21,19 @@ LONG_COPY = 2048  # entries
 
 Array: TypeAlias = Any  # an array of the device's namespace
 View: TypeAlias = tuple[tuple[int, ...], int, tuple[int, ...]]  # into a flat array: a shape, a start and strides
+
+
+class Move(NamedTuple):
+    """From an array's entries to a matrix: seen with the shape `source`, permuted unless `order` is None, reshaped."""
+
+    source: tuple[int, ...]
+    order: tuple[int, ...] | None
+    shape: tuple[int, ...]
+
+
+def _rearrange(xp: Any, array: Array, move: Move) -> Array:
+    source, order, shape = move
+    return xp.reshape(array if order is None else xp.permute_dims(xp.reshape(array, source), order), shape)
 
 
 def _multiply_into(a: Array, b: Array, result: Array) -> None:
@@ -36,6 +49,7 @@ class Device:
     to_host: Callable[[Array], np.ndarray]
     qr_r: Callable[[Array], Array]  # the triangular factor alone
     svd: Callable[[Array], tuple[Array, Array, Array]]
+    rearrange: Callable[[Any, Array, Move], Array] = _rearrange  # given the namespace
     multiply_into: Callable[[Array, Array, Array], Any] = _multiply_into
     move: Callable[[Array, Sequence[tuple[View, View]]], Array] | None = None  # where small copies are cheap
     handle: Any = None  # the namespace's own `device=` argument
@@ -93,9 +107,12 @@ def _numpy_svd(matrices: np.ndarray) -> tuple[Array, Array, Array]:
 np.empty(31 * 2**20, dtype=np.uint8)
 
 
+_item = functools.lru_cache(maxsize=1024)(lambda size: np.dtype(f"V{size}"))
+
+
 def _numpy_reshape(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """NumPy copies a permuted array in one call for each run of its last axes. Seen as items, runs move faster."""
-    if array.size < LONG_COPY or array.strides[-1] != array.itemsize:
+    if array.size < LONG_COPY or array.flags.c_contiguous or array.strides[-1] != array.itemsize:
         return array.reshape(shape)
     try:
         return array.reshape(shape, copy=False)
@@ -103,8 +120,15 @@ def _numpy_reshape(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         outer, run = array.ndim, array.itemsize
         while array.strides[outer - 1] == run:
             outer, run = outer - 1, run * array.shape[outer - 1]
-        items = array.reshape(*array.shape[:outer], -1).view(f"V{run}")
+        items = array.reshape(*array.shape[:outer], -1).view(_item(run))
         return items.copy().view(array.dtype).reshape(shape)
+
+
+def _numpy_rearrange(_: Any, array: np.ndarray, move: Move) -> np.ndarray:
+    source, order, shape = move
+    if order is not None:
+        array = array.reshape(source).transpose(order)
+    return array.reshape(shape) if array.size < LONG_COPY else _numpy_reshape(array, shape)
 
 
 def _numpy_move(entries: np.ndarray, moves: Sequence[tuple[View, View]]) -> np.ndarray:
@@ -121,7 +145,8 @@ def _numpy_move(entries: np.ndarray, moves: Sequence[tuple[View, View]]) -> np.n
 
 # NumPy's function forms spend longer on dispatch than a small product takes.
 _numpy = types.SimpleNamespace(
-    **vars(np) | {"reshape": _numpy_reshape, "permute_dims": lambda array, axes: array.transpose(axes)}
+    **vars(np)
+    | {"reshape": _numpy_reshape, "permute_dims": lambda array, axes: array.transpose(axes), "stack": np.array}
 )
 
 CPU = Device(
@@ -130,6 +155,7 @@ CPU = Device(
     to_host=np.asarray,
     qr_r=functools.partial(np.linalg.qr, mode="r"),
     svd=_numpy_svd,
+    rearrange=_numpy_rearrange,
     multiply_into=np.matmul,
     move=_numpy_move,
     chunk_bytes=2**20,

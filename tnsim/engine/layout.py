@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tnsim.engine.device import Array
+from tnsim.engine.device import Array, Move
 from tnsim.engine.rules import conjugate, unbroadcast
 
 Order = tuple[int, ...]  # legs, by number, from the slowest axis to the fastest
@@ -28,12 +28,11 @@ TRANSPOSING = 3  # times the cost of a copy that keeps the last axis
 
 @dataclass(frozen=True, slots=True)
 class Product:
-    """How to multiply two arrays. Each is permuted (unless None) and reshaped first."""
+    """How to multiply two arrays. The result has the entries of `shape`, and is left as a matrix."""
 
     swap: bool
-    permutations: tuple[Order | None, Order | None]
-    permuted: tuple[Order, Order]  # the shapes in between
-    shapes: tuple[Order, Order]
+    left: Move
+    right: Move
     outer: bool  # nothing is summed
     shape: Order
     legs: Order
@@ -52,34 +51,26 @@ class _Layout:
         return self.loops + (self.columns + self.rows if self.columns_first else self.rows + self.columns)
 
 
-def matrices(xp: Any, product: Product, a: Array, b: Array) -> tuple[Array, Array]:
-    if product.swap:
-        a, b = b, a
-    first, second = product.permutations
-    return (
-        xp.reshape(a if first is None else xp.permute_dims(a, first), product.shapes[0]),
-        xp.reshape(b if second is None else xp.permute_dims(b, second), product.shapes[1]),
-    )
-
-
-def multiply(xp: Any, product: Product, a: Array, b: Array) -> Array:
-    """Of the two `matrices`."""
-    return xp.reshape(a * b if product.outer else a @ b, product.shape)
+def multiply(product: Product, a: Array, b: Array) -> Array:
+    """Of the two matrices."""
+    return a * b if product.outer else a @ b
 
 
 def multiply_back(
     xp: Any, product: Product, a: Array, b: Array, gradient: Array, wanted: Sequence[bool]
 ) -> list[Array]:
-    """From the two `matrices` and the result's gradient: those of the two arrays, where wanted."""
+    """From the two matrices and the result's gradient: the entries of those of the two arrays, where wanted."""
     loops = tuple(map(max, a.shape[:-2], b.shape[:-2]))
     gradient, found = xp.reshape(gradient, (*loops, a.shape[-2], b.shape[-1])), list[Array]()
-    for side, (own, order) in enumerate(zip((a, b), product.permutations)):
+    for side, (own, (source, order, _)) in enumerate(zip((a, b), (product.left, product.right))):
         if not wanted[side != product.swap]:
             found.append(None)
             continue
         whole = conjugate(xp, a).mT @ gradient if side else gradient @ conjugate(xp, b).mT
-        shaped = xp.reshape(unbroadcast(xp, whole, own.shape), product.permuted[side])
-        found.append(shaped if order is None else xp.permute_dims(shaped, _inverse(order)))
+        whole = unbroadcast(xp, whole, own.shape)
+        if order is not None:
+            whole = xp.permute_dims(xp.reshape(whole, tuple([source[axis] for axis in order])), _inverse(order))
+        found.append(whole)
     return found[:: -1 if product.swap else 1]
 
 
@@ -165,18 +156,17 @@ def plan_product(a: Order, b: Order, sizes: Sequence[int], due: Mapping[int, int
         layout = min(options, key=lambda option: _cost(option, big, small, sizes, due_next))
 
     operands = [(big, layout.rows), (small, layout.columns)][:: -1 if layout.columns_first else 1]
-    permutations, permuted, shapes = [], [], []
+    moves = []
     for side, (order, free) in enumerate(operands):
         matrix = (layout.summed, free) if side else (free, layout.summed)
         wanted = tuple([leg for leg in layout.loops if leg in order]) + matrix[0] + matrix[1]
-        permutations.append(None if wanted == order else tuple([order.index(leg) for leg in wanted]))
-        permuted.append(tuple([sizes[leg] for leg in wanted]))
-        shapes.append((*[sizes[leg] if leg in order else 1 for leg in layout.loops], *map(count, matrix)))
+        shape = (*[sizes[leg] if leg in order else 1 for leg in layout.loops], *map(count, matrix))
+        source = tuple([sizes[leg] for leg in order])
+        moves.append(Move(source, None if wanted == order else tuple(map(order.index, wanted)), shape))
     return Product(
         swap=a_is_big == layout.columns_first,
-        permutations=(permutations[0], permutations[1]),
-        permuted=(permuted[0], permuted[1]),
-        shapes=(shapes[0], shapes[1]),
+        left=moves[0],
+        right=moves[1],
         outer=not layout.summed,
         shape=tuple([sizes[leg] for leg in layout.legs]),
         legs=layout.legs,

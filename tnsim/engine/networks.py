@@ -46,7 +46,7 @@ class CompiledNetwork:
         """Unless `careful`, the log scale is NaN if some intermediate may have overflowed or underflowed."""
         device, xp, taken = tensors[0].device, tensors[0].device.namespace, list[Array]()
         with np.errstate(all="ignore"):
-            result = execute(self.plan, xp, self._arrays(tensors, fixed), taken, kept)
+            result = execute(self.plan, device, self._arrays(tensors, fixed), taken, kept)
             sizes = device.to_host(xp.stack([*taken, xp.max(xp.abs(result))]))
             logs = np.log(np.where(sizes == 0, 1, sizes))
             mantissa = Tensor(xp.permute_dims(result / (float(sizes[-1]) or 1.0), self.order), self.output, device)

@@ -74,7 +74,7 @@ def chunk_counts(count: int, bytes_each: int, device: Device, at_least: int = 1)
     return [(count + index) // chunks for index in range(chunks)]
 
 
-def _by_shape(shapes: Sequence[Hashable]) -> list[list[int]]:
+def by_shape(shapes: Sequence[Hashable]) -> list[list[int]]:
     groups: dict[Hashable, list[int]] = {}
     for number, shape in enumerate(shapes):
         groups.setdefault(shape, []).append(number)
@@ -86,7 +86,7 @@ def map_stacked(
 ) -> dict[K, tuple[Tensor, ...]]:
     """`function` on the tensors of each job. Jobs with the same legs and sizes go through it together, as stacks."""
     keys, chunks = list(jobs), []
-    for group in _by_shape([tuple([(t.legs, t.data.shape) for t in own]) for own in jobs.values()]):
+    for group in by_shape([tuple([(t.legs, t.data.shape) for t in own]) for own in jobs.values()]):
         waiting = iter([keys[number] for number in group])
         counts = chunk_counts(len(group), bytes_each, jobs[keys[0]][0].device)
         chunks += [list(itertools.islice(waiting, count)) for count in counts]
@@ -102,7 +102,7 @@ def map_stacked(
 def to_host(items: Sequence[tuple[Tensor, Legs]]) -> list[np.ndarray]:
     """Many small tensors as host arrays, each with its axes in the order given, in one transfer for each shape."""
     arrays = [t.aligned(legs) for t, legs in items]
-    for group in _by_shape([array.shape for array in arrays]):
+    for group in by_shape([array.shape for array in arrays]):
         device = items[group[0]][0].device
         for number, array in zip(group, device.to_host(device.xp.stack([arrays[n] for n in group]))):
             arrays[number] = array
@@ -112,7 +112,7 @@ def to_host(items: Sequence[tuple[Tensor, Legs]]) -> list[np.ndarray]:
 def to_device(items: Sequence[tuple[np.ndarray, Legs]], device: Device | None = None) -> list[Tensor]:
     """Undo `to_host`."""
     found: dict[int, Tensor] = {}
-    for group in _by_shape([array.shape for array, _ in items]):
+    for group in by_shape([array.shape for array, _ in items]):
         whole = tensor(np.stack([items[n][0] for n in group]), (STACK, *items[group[0]][1]), device)
         found |= {n: whole.like(whole.data[place, ...], items[n][1]) for place, n in enumerate(group)}
     return [found[number] for number in range(len(items))]

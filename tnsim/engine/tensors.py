@@ -4,6 +4,7 @@ The order of the axes in memory is the engine's business: callers name legs and 
 No primitive alters its inputs.
 """
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -17,6 +18,7 @@ from tnsim.errors import InputError, NumericalError
 
 Leg: TypeAlias = Hashable
 Legs: TypeAlias = tuple[Leg, ...]
+Shape: TypeAlias = tuple[int, ...]
 
 STACK = "<stack>"  # this leg numbers independent tensors of one shape; no primitive sums over it
 TINY, TINY_SINGLE = 1e-300, 1e-37
@@ -113,12 +115,12 @@ class Tensor:
 
     def matrices(self, columns: Legs) -> tuple[list[Array], Callable[[Sequence[Array], Leg], "Tensor"]]:
         """The blocks of the matrix from the other legs to `columns`, and what makes a tensor of their left factors."""
-        rows = {leg: size for leg, size in self.sizes.items() if leg not in columns}
+        xp, (order, shape, rows, sizes) = self.device.xp, _matrix_form(self.legs, self.data.shape, columns)
 
         def left(parts: Sequence[Array], new: Leg) -> Tensor:
-            return split(self.like(parts[0], (None, new)), None, rows)
+            return Tensor(xp.reshape(parts[0], (*sizes, parts[0].shape[-1])), (*rows, new), self.device)
 
-        return [fuse(self, {0: tuple(rows), 1: columns}).data], left
+        return [xp.reshape(xp.permute_dims(self.data, order), shape)], left
 
     def contracted(self, other: Any) -> "Tensor":
         """For the kinds of tensor that `chain` has no plans for."""
@@ -153,6 +155,20 @@ class Tensor:
 
     __rmul__, __radd__ = __mul__, __add__
     __array_ufunc__ = None  # so that a NumPy number on the left defers to these
+
+
+@functools.lru_cache(maxsize=2**13)
+def _matrix_form(legs: Legs, shape: Shape, columns: Legs) -> tuple[Shape, Shape, Legs, Shape]:
+    """The order of the axes and the shape as a matrix, or a stack of them, and the legs and sizes before `columns`."""
+    lead, sizes = (STACK,) * (STACK in legs), dict(zip(legs, shape))
+    rows = tuple([leg for leg in legs if leg not in columns and leg != STACK])
+    groups = [*[lead] * len(lead), rows, columns]
+    return (
+        tuple(map(legs.index, lead + rows + columns)),
+        tuple([math.prod([sizes[leg] for leg in group]) for group in groups]),
+        lead + rows,
+        tuple([sizes[leg] for leg in lead + rows]),
+    )
 
 
 def _rebuilt(array: np.ndarray, legs: Legs, device: Device) -> Tensor:
@@ -213,12 +229,10 @@ def largest(t: Tensor, keep: Legs = (STACK,)) -> Tensor:
 
 def norm(t: Tensor) -> Tensor:
     """The Frobenius norm of a tensor, or of each one in a stack. The squares must fit a float."""
-    xp = t.device.xp
-    if STACK in t.legs:
-        flat = xp.reshape(t.aligned((STACK, *[leg for leg in t.legs if leg != STACK])), (t.size(STACK), -1))
-    else:
-        flat = xp.reshape(t.data, (-1,))
-    return Tensor(xp.sqrt(xp.abs(xp.vecdot(flat, flat))), (STACK,) * (STACK in t.legs), t.device)
+    xp, lead = t.device.xp, (STACK,) * (STACK in t.legs)
+    data = t.data if t.legs[: len(lead)] == lead else t.aligned((STACK, *[leg for leg in t.legs if leg != STACK]))
+    flat = xp.reshape(data, (*data.shape[: len(lead)], -1))
+    return Tensor(xp.sqrt(xp.abs(xp.vecdot(flat, flat))), lead, t.device)
 
 
 def normalise(t: Tensor, by: Any = norm) -> tuple[Tensor, Tensor]:
@@ -226,8 +240,11 @@ def normalise(t: Tensor, by: Any = norm) -> tuple[Tensor, Tensor]:
 
     The factor is a constant to gradients, so it must reach a log scale or cancel in a ratio.
     """
-    factor = by(t.constant()) + (TINY_SINGLE if t.is_single else TINY)
-    return t * factor.like(1 / factor.data), factor  # a product is several times as fast as a quotient
+    size, xp = by(t.constant()), t.device.xp
+    factor = size.data + (TINY_SINGLE if t.is_single else TINY)
+    shape = tuple([-1 if leg == STACK else 1 for leg in t.legs]) if size.legs else ()
+    # A product is several times as fast as a quotient.
+    return t.like(xp.multiply(t.data, xp.reshape(1 / factor, shape))), size.like(factor)
 
 
 def log(t: Tensor) -> Tensor:
@@ -310,3 +327,11 @@ def resize(t: Tensor, sizes: Mapping[Any, int]) -> Tensor:
             zeros = xp.zeros(tuple((t.sizes | {leg: extra}).values()), dtype=t.data.dtype, device=t.device.handle)
             t = t.like(xp.concat([t.data, zeros], axis=t.legs.index(leg)))
     return t
+
+
+def overlaid(base: Tensor, t: Tensor) -> Tensor:
+    """`base + resize(t, base.sizes)`, where a leg that `t` lacks has size 1. It has no gradient."""
+    xp, data = base.device.namespace, t.aligned(base.legs)
+    corner, whole = tuple(map(slice, map(min, data.shape, base.data.shape))), xp.astype(base.data, data.dtype)
+    whole[corner] += data[corner]
+    return base.like(whole)

@@ -88,7 +88,7 @@ class Landscape:
         contraction = contraction_of(bare_kets(self.state), questions_of(self.hamiltonian)) if self.chi else None
         memos: list[Any] = [{} for _ in range(contraction.shares if contraction else 1)]
         tails: list[float] = []
-        threaded = len(memos) > 1 and contraction is not None and contraction.is_heavy(self.chi)
+        threaded = len(memos) > 1 and contraction is not None and contraction.gains_from_threads(self.chi)
 
         def share(number: int, tensors: list[Tensor]) -> Any:
             if self.symmetry:

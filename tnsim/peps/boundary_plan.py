@@ -8,13 +8,17 @@ from functools import cached_property
 
 import numpy as np
 
+from tnsim.engine import resources
 from tnsim.model.readings import Questions, real_factors
 from tnsim.model.sites import String
 from tnsim.peps.kets import Kets
 from tnsim.peps.rows import DOWN, UP, Rows, find_rows
 from tnsim.peps.state import PHYS
 
-HEAVY_WORK = 8e5  # multiplications a step, Python's 6e5 included
+ROOM, LEAST_ROOM, FOUR, TWO = 4, 2**19, 32, 6
+# In multiplications for each step:
+PYTHON_WORK = 3e5  # what takes as long as Python's part
+SINGLE_WORK, THREADED_WORK = 2e4, 2e5  # from here on single precision helps, and threads
 
 
 @dataclass(frozen=True)
@@ -140,24 +144,47 @@ class BoundaryPlan:
         wide, link, counts = self._loads
         size, d = np.minimum(link, chi), self.kets.tensors[0].size(PHYS)
         ket = d * float(max(self.kets.dims, default=1)) ** self._vertical_legs
-        return float((counts * (size**2 * wide * (size + ket) * self._vertical_legs / 4 + 6e5)).sum())
+        return float((counts * (size**2 * wide * (size + ket) * self._vertical_legs / 4 + PYTHON_WORK)).sum())
 
     @cached_property
     def _vertical_legs(self) -> int:
         """Of a site in the bulk: 2 on a square lattice, and 1 on a hexagonal one."""
         return max(max(map(len, self.kets.lattice.incident)) - 2, 1)
 
+    def _bytes(self, chi: int, width: int) -> tuple[float, float, float]:
+        """Of all the boundaries, of the largest intermediate with no physical leg, and of reading one strip."""
+        wide, link, counts = self._loads
+        d, bond = self.kets.tensors[0].size(PHYS), max(self.kets.dims, default=1)
+        sizes = np.minimum(link, chi) ** 2 * wide * width
+        row = (2 + d * d) * max(map(len, self.directions[-1].sites)) / bond**2
+        strip = (2 * d * d + d) * min(self._vertical_legs + 0.3, 2) / 2 + row
+        return float(sizes[counts == 9].sum() / bond**2), float(sizes.max()), float(sizes.max() * strip)
+
+    @cached_property
+    def _width(self) -> int:
+        return 16 if any(t.is_complex for t in self.kets.tensors) else 8
+
+    def _room(self, chi: int, width: int) -> float:
+        """Bytes for the work on one stack. It is no more than the boundaries take, or than their budget leaves."""
+        stored, chunk = self._bytes(chi, width)[0], self.kets.tensors[0].device.chunk_bytes
+        return min(ROOM * chunk, max(stored, LEAST_ROOM), (resources().memory - stored) / 8)
+
+    def stack_sizes(self, chi: int, single: bool) -> tuple[int, int]:
+        """How many passes go side by side, and how many strips. Threads have no say, since they change no digit."""
+        width = self._width // (1 + single)
+        (_, step, strip), room = self._bytes(chi, width), self._room(chi, width)
+        return 4 if room > FOUR * step else 2 if room > TWO * step else 1, max(int(room / strip), 1)
+
     def memory(self, chi: int, threads: int) -> float:
         """Bytes for the boundaries, those of the last chi, and each thread's largest step."""
-        wide, link, counts = self._loads
-        d, width = self.kets.tensors[0].size(PHYS), 16 if any(t.is_complex for t in self.kets.tensors) else 8
-        entries = np.minimum(link, chi) ** 2 * wide
-        stored = entries[counts == 9].sum() / max(self.kets.dims, default=1) ** 2
-        row = 2 * (1 + d * d) * max(map(len, self.directions[-1].sites)) / max(self.kets.dims, default=1) ** 2
-        return float(
-            width * (stored + threads * entries.max() * ((2 * d * d + d) * min(self._vertical_legs + 0.3, 2) / 2 + row))
-        )
+        stored, _, strip = self._bytes(chi, self._width)
+        return stored + threads * strip * self.stack_sizes(chi, False)[1]
 
-    def is_heavy(self, chi: int) -> bool:
-        """Whether arithmetic takes most of the time, so that threads and single precision help."""
-        return self.work(chi) > HEAVY_WORK * self._loads[2].sum()
+    def _step_work(self, chi: int) -> float:
+        return self.work(chi) / self._loads[2].sum() - PYTHON_WORK
+
+    def gains_from_single(self, chi: int) -> bool:
+        return self._step_work(chi) > SINGLE_WORK
+
+    def gains_from_threads(self, chi: int) -> bool:
+        return self._step_work(chi) > THREADED_WORK

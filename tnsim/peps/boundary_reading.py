@@ -1,6 +1,7 @@
 """The boundary environment at one chi: the passes over the rows, and the answers."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,11 +12,11 @@ from tnsim.engine import Tensor, parallel_map
 from tnsim.errors import ZeroStateError
 from tnsim.model.sites import String
 from tnsim.peps.answers import Answers, joined
-from tnsim.peps.boundary import Boundary, pass_row
+from tnsim.peps.boundary import Boundary, Crossing, pass_row, pass_rows
 from tnsim.peps.boundary_plan import BoundaryPlan, Fan, Task
 from tnsim.peps.kets import Kets
 from tnsim.peps.rows import DOWN, UP
-from tnsim.peps.strips import Strip, make_strip, read_strip, site_values
+from tnsim.peps.strips import Query, Reply, Strip, make_strip, read_strips, site_values
 
 Boundaries = dict[tuple[int, int, int], Boundary]  # by direction, way and the row just passed
 
@@ -41,18 +42,24 @@ class BoundaryContraction(BoundaryPlan):
 
     def answers(self, chi: int, boundaries: Boundaries, kets: Kets, direction: int | None = None) -> list[Answers]:
         """Those of each task, or of one direction's. `boundaries` holds guesses, if any, and gets the new ones."""
-        threaded = self.is_heavy(chi)
+        threaded, (abreast, _) = self.gains_from_threads(chi), self.stack_sizes(chi, kets.tensors[0].is_single)
+        passes = [key for key in self.passes if direction in (None, key[0])]
 
-        def run_pass(key: tuple[int, int]) -> None:
-            boundary = Boundary()
-            for row in self.passes[key]:
-                rows, guess = self.directions[key[0]], boundaries.get((*key, row))
-                boundary = pass_row(kets, rows, row, key[1], boundary, chi, guess, sweeps=1 if guess else 2)
-                boundaries[(*key, row)] = boundary
+        def run_passes(team: list[tuple[int, int]]) -> None:
+            """Side by side, so that rows at the same depth can be stacked."""
+            last = dict.fromkeys(team, Boundary())
+            for level in itertools.zip_longest(*[self.passes[key] for key in team]):
+                keys = [(*key, row) for key, row in zip(team, level) if row is not None]
+                crossings = [
+                    Crossing(self.directions[own], row, way, last[own, way], boundaries.get((own, way, row)))
+                    for own, way, row in keys
+                ]
+                for key, boundary in zip(keys, pass_rows(kets, crossings, chi)):
+                    boundaries[key] = last[key[:2]] = boundary
 
-        parallel_map(run_pass, [key for key in self.passes if direction in (None, key[0])], threaded)
+        parallel_map(run_passes, [passes[n : n + abreast] for n in range(0, len(passes), abreast)], threaded)
         tasks = [task for task in self.tasks if direction in (None, task.direction)]
-        found = parallel_map(lambda task: self._answer(kets, task, chi, boundaries), tasks, threaded)
+        found = self._answer(kets, tasks, chi, boundaries)
         if self.fans and not direction:
             plain = functools.cache(lambda row: self._strip(kets, row, boundaries).value({}))
             for own in parallel_map(lambda fan: self._spread(kets, fan, chi, boundaries, plain), self.fans, threaded):
@@ -83,9 +90,8 @@ class BoundaryContraction(BoundaryPlan):
         for way, end in ((DOWN, max(levels)), (UP, min(levels))):
             carried = boundaries.get((0, way, home - way), Boundary())
             for row in range(home, end, way):
-                carried = pass_row(
-                    kets, self.directions[0], row, way, carried, chi, boundaries[0, way, row], 2, changed
-                )
+                crossing = Crossing(self.directions[0], row, way, carried, boundaries[0, way, row], changed)
+                carried = pass_row(kets, crossing, chi)
                 read(row + way, {way: carried})
         return ratios
 
@@ -103,28 +109,38 @@ class BoundaryContraction(BoundaryPlan):
         tail, exact = sum(own.tail for own in boundaries.values()), all(own.exact for own in boundaries.values())
         return Rung(chi, log_norms, values, tail, exact, single)
 
-    def _answer(self, kets: Kets, task: Task, chi: int, boundaries: Boundaries) -> Answers:
-        rows, strings = self.directions[task.direction], [self.questions.strings[number] for number in task.strings]
-
-        def past(way: int, row: int) -> Boundary:
+    def _answer(self, kets: Kets, tasks: list[Task], chi: int, boundaries: Boundaries) -> list[Answers]:
+        def past(task: Task, way: int, row: int) -> Boundary:
             return boundaries.get((task.direction, way, row), Boundary())
 
-        def value(string: String) -> tuple[Tensor, float]:
-            """A boundary carries the operators down to the last row."""
-            changed, top = kets.acted_on(string), past(DOWN, (task.first if string else task.last) - 1)
-            for row in range(task.first, task.last) if string else ():
-                top = pass_row(kets, rows, row, DOWN, top, chi, past(DOWN, row), 2, changed)
-            return make_strip(kets, rows, task.last, task.last, top, bottom).value(changed)
+        def query(task: Task) -> Query:
+            places = [self.questions.places[number] for number in task.places]
+            top, bottom = past(task, DOWN, task.first - 1), past(task, UP, task.last + 1)
+            sites = {site for place in places for site in place}
+            strip = make_strip(kets, self.directions[task.direction], task.first, task.last, top, bottom, sites)
+            return Query(strip, places, [self.questions.strings[number] for number in task.strings])
 
-        bottom, densities = past(UP, task.last + 1), list[Tensor]()
-        if task.is_tall:
-            plain, log_value = value({})
-            ratios = [own / plain * math.exp(log_own - log_value) for own, log_own in map(value, strings)]
-        else:
-            strip = make_strip(kets, rows, task.first, task.last, past(DOWN, task.first - 1), bottom)
-            densities, ratios, log_value = read_strip(strip, [self.questions.places[n] for n in task.places], strings)
-        if not math.isfinite(log_value):
-            raise ZeroStateError
-        return Answers(
-            dict(zip(task.places, densities)), dict(zip(task.strings, ratios)), kets.log_scale + log_value / 2
-        )
+        def value(task: Task, string: String) -> tuple[Tensor, float]:
+            """A boundary carries the operators down to the last row."""
+            rows, changed = self.directions[task.direction], kets.acted_on(string)
+            top = past(task, DOWN, (task.first if string else task.last) - 1)
+            for row in range(task.first, task.last) if string else ():
+                top = pass_row(kets, Crossing(rows, row, DOWN, top, past(task, DOWN, row), changed), chi)
+            return make_strip(kets, rows, task.last, task.last, top, past(task, UP, task.last + 1)).value(changed)
+
+        def read_tall(task: Task) -> Reply:
+            plain, log_value = value(task, {})
+            values = [value(task, self.questions.strings[number]) for number in task.strings]
+            return [], [own / plain * math.exp(log_own - log_value) for own, log_own in values], log_value
+
+        threaded, found = self.gains_from_threads(chi), []
+        _, most = self.stack_sizes(chi, kets.tensors[0].is_single)
+        strips = iter(read_strips([query(own) for own in tasks if not own.is_tall], most, threaded))
+        tall = iter(parallel_map(read_tall, [task for task in tasks if task.is_tall], threaded))
+        for task in tasks:
+            densities, ratios, log_value = next(tall if task.is_tall else strips)
+            if not math.isfinite(log_value):
+                raise ZeroStateError
+            log_norm = kets.log_scale + log_value / 2
+            found.append(Answers(dict(zip(task.places, densities)), dict(zip(task.strings, ratios)), log_norm))
+        return found

@@ -121,8 +121,10 @@ class InfiniteContraction:
         width = 16 if any(t.is_complex for t in self.kets.tensors) else 8
         return width * self._corner_entries(chi) * (4 * math.prod(self.kets.lattice.size) + 12 * threads)
 
-    def is_heavy(self, chi: int) -> bool:
+    def gains_from_threads(self, chi: int) -> bool:
         return self._corner_entries(chi) > 3e4
+
+    gains_from_single = gains_from_threads
 
     def narrowest(self) -> float:
         return math.inf
@@ -144,7 +146,7 @@ class InfiniteContraction:
     def _windows(
         self, chi: int, memo: dict[Any, Any], single: bool = False, most: int = MAX_STEPS
     ) -> tuple[Windows, float]:
-        kets, threaded = self.kets.single if single else self.kets, self.is_heavy(chi)
+        kets, threaded = self.kets.single if single else self.kets, self.gains_from_threads(chi)
         bare, grid = Grid(kets.constant_kets), Grid(kets)
         # Under a tape, the state moves little from call to call, and a slow environment can follow it over several.
         most = FOLLOWING_STEPS if current_tape.get() and "env" in memo else most
@@ -200,7 +202,7 @@ class InfiniteContraction:
     def read(self, chi: int, memo: dict[Any, Any], single: bool = False) -> Rung:
         """A symmetric state takes the cheap form, once the general one has kept that symmetry at a smaller chi."""
         grid = Grid(self.kets)
-        if self.is_heavy(chi) and "env" in memo and _is_even(memo["env"]) and (ket := symmetric_ket(grid)):
+        if self.gains_from_threads(chi) and "env" in memo and _is_even(memo["env"]) and (ket := symmetric_ket(grid)):
             env, drift = symmetric_environment(
                 grid, ket, chi, memo, lambda weights: _harmless(_cut_tail(weights, chi) / 2, 4 * self.enough)
             )

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -76,9 +77,7 @@ class Kets:
         return tensor(array, legs, self.tensors[0].device).rounded(self.tensors[0].is_single)
 
     def opened(self, site: int) -> Pair:
-        """With the physical legs left apart."""
-        ket, bra = self.pairs[site]
-        return ket, bra.rename({ket_leg(site): bra_leg(site)})
+        return opened(self.pairs[site], site)
 
     def acted_on(self, string: String) -> dict[int, Pair]:
         """With an operator between the ket and the bra."""
@@ -96,6 +95,27 @@ def ket_leg(site: int) -> tuple[str, int]:
 
 def bra_leg(site: int) -> tuple[str, int]:
     return "bra", site
+
+
+def opened(pair: Sequence[Tensor], site: int) -> Pair:
+    """With the physical legs left apart."""
+    return pair[0], pair[1].rename({ket_leg(site): bra_leg(site)})
+
+
+@functools.lru_cache(maxsize=2**14)
+def _turn(legs: Legs, bonds: tuple[int, ...]) -> tuple[tuple[int, ...], Legs]:
+    last = [leg for bond in bonds for leg in (bond, ~bond) if leg in legs]
+    order = (*sorted(set(legs).difference(last), key=str), *last)
+    return tuple(map(legs.index, order)), order
+
+
+def turned(tensors: Sequence[Tensor], bonds: tuple[int, ...]) -> tuple[Tensor, ...]:
+    """A site's tensors with their axes in the order of `bonds`, so that sites in like positions can be stacked."""
+    found = []
+    for t in tensors:
+        axes, legs = _turn(t.legs, bonds)
+        found.append(Tensor(t.device.xp.permute_dims(t.data, axes), legs, t.device))
+    return tuple(found)
 
 
 def density_legs(place: list[int]) -> tuple[tuple[str, int], ...]:

@@ -26,6 +26,8 @@ SMALLEST_TRUSTED = 4  # below this chi, differences say nothing
 MARGINS, LEAST_SHARE = {1: (4.0,), 2: (3.0, 1.0)}, {1: 0.35, 2: 0.06}
 SLOWEST = 0.9  # the largest r
 LONE_CHI, LONE_TAIL, LONE_SPREAD = 8, 200, 10  # from this chi on, a norm's error needs no earlier one: see `_alone`
+LOST_OVERLAP = 0.05  # of a lost amplitude with the rest of the network; it was less in over 95% of trials
+TAIL_NOISE = 1e-15  # rounding in a Schmidt weight
 SCATTER = 0.5  # no single value counts as better than this share of the typical error
 
 # Rounding in single precision, at about twice what was seen, relative to a value's bound:
@@ -77,11 +79,18 @@ def growing_chis(first: int, last: int) -> list[int]:
     return [*below, last] if below else chis_up_to(last)
 
 
+def _least_error(rung: Rung, questions: Questions) -> float:
+    """Of a finite norm with no other value. Chis can agree on it by chance, and it is linear in a lost amplitude."""
+    if rung.values.size or questions.lattice.is_infinite or rung.tail < TAIL_NOISE * rung.chi * questions.lattice.sites:
+        return 0.0
+    return LOST_OVERLAP * math.sqrt(rung.tail)
+
+
 def _alone(rung: Rung, questions: Questions) -> float:
     """The error of a finite norm from one chi. It is wide, but enough while a state grows, and halves the work."""
     if rung.values.size or rung.chi < LONE_CHI or questions.lattice.is_infinite:
         return math.inf
-    return LONE_TAIL * rung.tail + LONE_SPREAD * float(np.std(rung.log_norms))
+    return max(LONE_TAIL * rung.tail + LONE_SPREAD * float(np.std(rung.log_norms)), _least_error(rung, questions))
 
 
 def estimate(rungs: Sequence[Rung], questions: Questions) -> Reading:
@@ -105,7 +114,7 @@ def estimate(rungs: Sequence[Rung], questions: Questions) -> Reading:
         scatter = scatter + SCATTER * questions.typical(shifts[0])
         gaps = [share * np.abs(last.log_norms - rung.log_norms).mean() for share, rung in zip(shares, earlier)]
         floor = (1 if last.values.size else 12) * ratios[0] * last.tail  # a lone number can agree by chance
-        norm_error = max(norm_error, *gaps, floor)
+        norm_error = max(norm_error, *gaps, floor, _least_error(last, questions))
     spread = spread + last.drift * questions.bounds
     norm_error += last.drift * questions.lattice.sites + SINGLE_LOG_NORM * questions.lattice.sites * last.single
     return Reading(
@@ -125,7 +134,7 @@ def estimate(rungs: Sequence[Rung], questions: Questions) -> Reading:
 def _single(contraction: Contraction, chi: int, rungs: Sequence[Rung], tolerance: float) -> bool:
     """Whether a rung runs in single precision: twice as fast, and harmless while truncation loses much more."""
     precision = resources().precision
-    if precision != "auto" or tolerance < SINGLE_TOLERANCE or not contraction.is_heavy(chi):
+    if precision != "auto" or tolerance < SINGLE_TOLERANCE or not contraction.gains_from_single(chi):
         return precision == "single"
     return not rungs or rungs[-1].tail > SINGLE_AFTER_TAIL * contraction.kets.lattice.sites
 

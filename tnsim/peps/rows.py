@@ -48,6 +48,15 @@ class Rows:
                     cuts.setdefault((row, way), []).append((site, tuple(bonds)))
         return cuts
 
+    @functools.cached_property
+    def around(self) -> list[tuple[int, ...]]:
+        """Each site's bonds, by where they lead: row by row, and from left to right."""
+        where, across = list(zip(self.level, self.along)), self.lattice.across
+        return [
+            tuple(bond for _, bond in sorted((where[across(bond, site)], bond) for bond in bonds))
+            for site, bonds in enumerate(self.lattice.incident)
+        ]
+
     def meetings(self, row: int, way: int, order: Sequence[int]) -> list[int]:
         """For each tensor of the boundary past `row`, the first place in `order` of a site that it has a bond to."""
         if (key := (row, way, *order)) not in self._meetings:

@@ -27,7 +27,7 @@ from tnsim.engine import (
 )
 from tnsim.model.readings import draw
 from tnsim.model.sites import ANCILLA, PHYS
-from tnsim.peps.boundary import Boundary, arrivals, pass_row
+from tnsim.peps.boundary import Boundary, Crossing, arrivals, pass_row
 from tnsim.peps.kets import Kets, bra_leg, ket_leg, kets_of
 from tnsim.peps.rows import DOWN, UP, Rows, find_rows
 from tnsim.peps.state import Peps
@@ -112,7 +112,7 @@ def peps_samples(
     bottoms, below, above, d = [Boundary()], max(2 * size, 4), size + 1, kets.tensors[0].size(PHYS)
     with blas_threads(1):
         for row in range(len(rows) - 1, 0, -1):
-            bottoms.append(pass_row(kets, rows, row, UP, bottoms[-1], below, None, 2))
+            bottoms.append(pass_row(kets, Crossing(rows, row, UP, bottoms[-1]), below))
         counts = chunk_counts(count, min(d * d * above**2 * below * size**4, 2**40), state.device)
         batches = parallel_map(
             lambda job: _drawn(kets, rows, bottoms[::-1], job[0], above, job[1]), zip(counts, random.spawn(len(counts)))

@@ -5,16 +5,29 @@
   +--- bottom --+
 """
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tnsim.engine import Tensor, chain, log_product, normalise, stack, stop_if_asked, trace
+from tnsim.engine import (
+    STACK,
+    Bundle,
+    Job,
+    Tensor,
+    bundles,
+    chain,
+    log_product,
+    log_products,
+    normalise,
+    parallel_map,
+    stack,
+    stop_if_asked,
+    trace,
+)
 from tnsim.model.sites import String
 from tnsim.peps.boundary import Boundary, arrivals
-from tnsim.peps.kets import Kets, Pair, bra_leg, ket_leg
+from tnsim.peps.kets import Kets, Pair, bra_leg, ket_leg, opened, turned
 from tnsim.peps.rows import DOWN, UP, Rows
 
 
@@ -23,17 +36,18 @@ class Strip:
     kets: Kets
     sites: list[int]
     above: list[tuple[Tensor, ...]]
+    middle: list[tuple[Tensor, ...]]  # a site's ket and bra, or their product
     below: list[tuple[Tensor, ...]]
     one: Tensor  # the environment beyond either end
     log_scale: float
 
-    def absorb(self, env: Tensor, place: int, pair: Pair | None = None) -> Tensor:
+    def absorb(self, env: Tensor, place: int, pair: Sequence[Tensor] | None = None) -> Tensor:
         """Move an environment over one site, in either direction."""
         stop_if_asked()
         first, last = self.above[place], self.below[place]
         if not first:  # a boundary's tensor is the costly one, and should not meet open physical legs
             first, last = last, first
-        return chain(env, *first, *(pair or self.kets.closed[self.sites[place]]), *last)
+        return chain(env, *first, *(pair or self.middle[place]), *last)
 
     def value(self, changed: Mapping[int, Pair]) -> tuple[Tensor, float]:
         """The whole network with some sites replaced: a number of order 1, and its log scale."""
@@ -44,10 +58,15 @@ class Strip:
         return env, self.log_scale + log_product(env.device, factors)
 
 
-def make_strip(kets: Kets, rows: Rows, first: int, last: int, top: Boundary, bottom: Boundary) -> Strip:
-    sites = rows.strip(first, last)
-    above, below = arrivals(rows, first - 1, DOWN, top, sites), arrivals(rows, last + 1, UP, bottom, sites)
-    return Strip(kets, sites, above, below, kets.constant(1), top.log_scale + bottom.log_scale)
+def make_strip(
+    kets: Kets, rows: Rows, first: int, last: int, top: Boundary, bottom: Boundary, to_open: Collection[int] = ()
+) -> Strip:
+    """One in the lower half of the lattice is turned upside down, so that it looks like one in the upper half."""
+    way = DOWN if first + last < len(rows) else UP
+    sites = rows.strip(first, last)[::way]
+    above, below = (arrivals(rows, first - 1, DOWN, top, sites), arrivals(rows, last + 1, UP, bottom, sites))[::way]
+    middle = [turned((kets.pairs if site in to_open else kets.closed)[site], rows.around[site][::way]) for site in sites]
+    return Strip(kets, sites, above, middle, below, kets.constant(1), top.log_scale + bottom.log_scale)
 
 
 def _closed(left: Tensor, right: Tensor) -> Tensor:
@@ -73,52 +92,92 @@ def site_values(strip: Strip, changed: Mapping[int, Pair], wanted: Sequence[Stri
     return found
 
 
-def read_strip(
-    strip: Strip, places: Sequence[list[int]], strings: Sequence[String]
-) -> tuple[list[Tensor], list[Tensor], float]:
-    """The density matrices of places of one or two sites, the values of strings, and the log of <state|state>."""
-    kets, sites, count = strip.kets, strip.sites, len(strip.sites)
-    where = {site: place for place, site in enumerate(sites)}
-    spans = [sorted(where[site] for site in place) for place in places]
+Span = tuple[int, ...]  # the positions in a strip of one or two sites, ascending
 
-    def walk(env: Tensor, order: range, to_open: set[int]) -> tuple[dict[int, Tensor], dict[int, Tensor], list[Tensor]]:
-        """The environment before each site, the one after it with the site left open, and the factors taken out."""
-        before, opened, factors = {}, {}, []
-        for place in order:
-            before[place] = env
-            if place in to_open:
-                site = sites[place]
-                opened[place] = strip.absorb(env, place, kets.opened(site))
-                env = trace(opened[place], ket_leg(site), bra_leg(site))
+
+@dataclass(frozen=True, eq=False)
+class Query:
+    """What is asked of a strip, which was made with the sites of these places `to_open`."""
+
+    strip: Strip
+    places: Sequence[list[int]]
+    strings: Sequence[String]
+
+    def spans(self) -> list[Span]:
+        where = {site: place for place, site in enumerate(self.strip.sites)}
+        return [tuple(sorted([where[site] for site in place])) for place in self.places]
+
+    def job(self) -> Job:
+        strip = self.strip
+        label = self if self.strings else frozenset(self.spans())
+        return Job([*strip.above, *strip.middle, *strip.below], tuple(map(bra_leg, strip.sites)), label)
+
+
+Reply = tuple[list[Tensor], list[Tensor], float]  # density matrices, the values of strings, and log <state|state>
+
+
+def _read(strip: Strip, spans: Collection[Span], strings: Sequence[String]) -> tuple[list[Tensor], np.ndarray]:
+    """For a stack of strips: the density matrices and then the strings, and the logs of the strips' values."""
+    sites, count = strip.sites, len(strip.sites)
+    open_sites = {place: opened(strip.middle[place], sites[place]) for span in spans for place in span}
+
+    starts, ends = {span[0] for span in spans}, {span[1] for span in spans if span[1:]}
+
+    def step(env: Tensor, place: int, is_open: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """The environment after a site, the factor taken out of it, and the same with the site left open, if it is."""
+        after = strip.absorb(env, place, open_sites[place] if is_open else None)
+        return *normalise(trace(after, ket_leg(sites[place]), bra_leg(sites[place])) if is_open else after), after
+
+    right, closing = {count - 1: strip.one}, {}  # before each site, and after it
+    for place in range(count - 1, 0, -1) if spans or strings else ():
+        right[place - 1], _, closing[place] = step(right[place], place, place in ends)
+
+    left, factors, densities = [strip.one], [], {}
+    waiting: dict[Span, Tensor] = {}  # with the first site open, on the way to the second
+    for place in range(count):
+        env, factor, after = step(left[place], place, place in starts)
+        left.append(env)
+        factors.append(factor)
+        for span in list(waiting):
+            if span[1] == place:
+                densities[span] = _closed(waiting.pop(span), closing[place])
             else:
-                env = strip.absorb(env, place)
-            env, factor = normalise(env)
-            factors.append(factor)
-        return before | {order.stop: env}, opened, factors
+                waiting[span] = strip.absorb(waiting[span], place) / factor
+        waiting |= {span: after for span in spans if span[0] == place and span[1:]}
+        if (place,) in spans:
+            densities[place,] = _closed(after, right[place])
+        closing.pop(place, None)
 
-    left, left_open, factors = walk(strip.one, range(count), {span[0] for span in spans})
-    leftward = range(count - 1, -1 if places or strings else count - 1, -1)
-    right, right_open, _ = walk(strip.one, leftward, {span[1] for span in spans if span[1:]})
-
-    densities = []
-    for span in spans:
-        env = left_open[span[0]]
-        for between in range(span[0] + 1, span[-1]):
-            env = strip.absorb(env, between) / factors[between]
-        densities.append(_closed(env, right_open[span[1]] if span[1:] else right[span[0]]))
-
-    ratios = []
+    found = [densities[span] for span in spans]
     for string in strings:
-        changed, first, last = kets.acted_on(string), *[end(where[site] for site in string) for end in (min, max)]
+        changed, first, last = strip.kets.acted_on(string), *[end(map(sites.index, string)) for end in (min, max)]
         env = left[first]
         for step in range(first, last + 1):
             env = strip.absorb(env, step, changed.get(sites[step])) / factors[step]
-        ratios.append(_closed(env, right[last]) / _closed(left[last + 1], right[last]))
+        found.append(_closed(env, right[last]) / _closed(left[last + 1], right[last]))
+    with np.errstate(divide="ignore"):
+        return found, log_products(factors) + np.log(np.abs(left[count].constant().numpy()), dtype=float)
 
-    closing = abs(left[count].constant().item())
-    log_value = strip.log_scale + log_product(strip.one.device, [factor.data for factor in factors])
-    return (
-        densities,
-        ratios,
-        log_value + math.log(closing) if closing else -math.inf,
-    )
+
+def read_strips(queries: Sequence[Query], most: int, threaded: bool) -> list[Reply]:
+    """Strips that look alike are read together, in stacks of at `most` this many."""
+
+    def read(bundle: Bundle) -> dict[int, Reply]:
+        first, parts = queries[bundle.numbers[0]], bundle.stacked()
+        count, spans = len(first.strip.sites), sorted(first.spans())
+        one = first.strip.kets.constant(np.ones(len(bundle.jobs)), (STACK,))
+        strip = replace(first.strip, above=parts[:count], middle=parts[count:-count], below=parts[-count:], one=one)
+        tensors, logs = _read(strip, spans, first.strings)
+        replies = {}
+        for number, own, log_value in zip(bundle.numbers, bundle.apart(tensors), logs.tolist()):
+            query, densities = queries[number], dict(zip(spans, own))
+            replies[number] = (
+                [densities[span] for span in query.spans()],
+                own[len(spans) :],
+                query.strip.log_scale + log_value,
+            )
+        return replies
+
+    parts = parallel_map(read, bundles([query.job() for query in queries], most), threaded)
+    found = {number: reply for part in parts for number, reply in part.items()}
+    return [found[number] for number in range(len(queries))]
