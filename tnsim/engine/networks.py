@@ -38,6 +38,8 @@ class CompiledNetwork:
     differentiable: bool  # the slices leave room for the way back
 
     def _arrays(self, tensors: Sequence[Tensor], fixed: dict[Leg, int]) -> list[Array]:
+        if not fixed:
+            return [t.data for t in (*tensors, *self.helpers)]
         return [
             sliced_view(t.like(t.data, legs), fixed).data for t, legs in zip((*tensors, *self.helpers), self.inputs)
         ]
@@ -87,7 +89,8 @@ class CompiledNetwork:
     def scaled(self, *tensors: Tensor) -> tuple[Tensor, float]:
         """`(mantissa, log_scale)`: the result is exp(log_scale) times the mantissa."""
         if len(tensors) != len(self.legs) or any(
-            not isinstance(t, Tensor) or set(t.legs) != set(legs) for t, legs in zip(tensors, self.legs)
+            not isinstance(t, Tensor) or (t.legs != legs and set(t.legs) != set(legs))
+            for t, legs in zip(tensors, self.legs)
         ):
             raise InputError("a compiled network takes tensors with the legs that it was compiled for, in that order.")
         given = [t.like(t.aligned(legs), legs) if t.legs != legs else t for t, legs in zip(tensors, self.legs)]

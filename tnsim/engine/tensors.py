@@ -100,9 +100,11 @@ class Tensor:
         """The data as a view that broadcasts against a tensor with these legs."""
         if legs == self.legs:
             return self.data
-        xp, sizes = self.device.xp, self.sizes
-        data = xp.permute_dims(self.data, tuple([self.legs.index(leg) for leg in legs if leg in sizes]))
-        return data if len(legs) == len(sizes) else xp.reshape(data, tuple([sizes.get(leg, 1) for leg in legs]))
+        xp = self.device.xp
+        if len(legs) == len(self.legs):
+            return xp.permute_dims(self.data, tuple(map(self.legs.index, legs)))
+        order, shape = _alignment(self.legs, self.data.shape, legs)
+        return xp.reshape(xp.permute_dims(self.data, order), shape)
 
     def arranged(self, legs: Legs, rows: int = 1) -> "Tensor":
         """Stored in this order, as a matrix whose rows are the first `rows` legs."""
@@ -155,6 +157,12 @@ class Tensor:
 
     __rmul__, __radd__ = __mul__, __add__
     __array_ufunc__ = None  # so that a NumPy number on the left defers to these
+
+
+@functools.lru_cache(maxsize=2**13)
+def _alignment(legs: Legs, shape: Shape, wanted: Legs) -> tuple[Shape, Shape]:
+    sizes = dict(zip(legs, shape))
+    return tuple([legs.index(leg) for leg in wanted if leg in sizes]), tuple([sizes.get(leg, 1) for leg in wanted])
 
 
 @functools.lru_cache(maxsize=2**13)

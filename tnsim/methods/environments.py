@@ -1,5 +1,6 @@
 """Which environment measures a state: the cheapest controlled one that can meet the tolerance."""
 
+import bisect
 import contextlib
 import math
 from collections.abc import Callable
@@ -120,9 +121,7 @@ class _Choice:
         )
         if self.automatic and width * sites < work:
             with contextlib.suppress(TooLargeError):  # a round limit lets one search serve several calls
-                found = exact_way(
-                    self.kets, self.state.site, self.survey.questions, 10.0 ** math.ceil(math.log10(work))
-                )
+                found = exact_way(self.kets, self.state.site, self.survey.questions, 2.0 ** math.ceil(math.log2(work)))
                 return found if found.work <= work else None
         return None
 
@@ -139,8 +138,10 @@ class _Choice:
         spec = self.spec
         chis = chis_up_to(spec.chi) if spec.chi else growing_chis(first, spec.max_chi or MAX_CHI)
         if not (spec.chi or spec.max_chi):
-            chis = [chi for chi in chis if chi <= ALWAYS_CHI or boundary.work(chi) <= LAST_EFFORT] or chis[:2]
-        fitting = [chi for chi in chis if boundary.memory(chi, resources().threads) <= resources().memory]
+            affordable = bisect.bisect(chis, LAST_EFFORT, key=lambda chi: boundary.work(chi) * (chi > ALWAYS_CHI))
+            chis = chis[: affordable or 2]
+        budget, threads = float(resources().memory), resources().threads
+        fitting = chis[: bisect.bisect(chis, budget, key=lambda chi: boundary.memory(chi, threads))]
         if (not fitting or (spec.chi and fitting != chis)) and not self.exact_within(AFFORDABLE):
             chi = spec.chi or chis[0]
             raise TooLargeError(

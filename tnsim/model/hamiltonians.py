@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import itertools
+import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -96,7 +97,7 @@ class Hamiltonian:
     @cached_property
     def slow_scale(self) -> float:
         """That of most bonds, which strong fields or a few strong bonds must not hide from a test of convergence."""
-        return float(np.median(self._strengths[-1])) if self._strengths else 1.0
+        return statistics.median(self._strengths[-1]) if self._strengths else 1.0
 
     @cached_property
     def _strengths(self) -> list[list[float]]:

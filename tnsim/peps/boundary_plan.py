@@ -164,21 +164,21 @@ class BoundaryPlan:
     def _width(self) -> int:
         return 16 if any(t.is_complex for t in self.kets.tensors) else 8
 
-    def _room(self, chi: int, width: int) -> float:
-        """Bytes for the work on one stack. It is no more than the boundaries take, or than their budget leaves."""
-        stored, chunk = self._bytes(chi, width)[0], self.kets.tensors[0].device.chunk_bytes
+    def _room(self, stored: float) -> float:
+        """Bytes for the work on one stack: no more than the boundaries take, or a share of what they leave."""
+        chunk = self.kets.tensors[0].device.chunk_bytes
         return min(ROOM * chunk, max(stored, LEAST_ROOM), (resources().memory - stored) / 8)
 
     def stack_sizes(self, chi: int, single: bool) -> tuple[int, int]:
         """How many passes go side by side, and how many strips. Threads have no say, since they change no digit."""
-        width = self._width // (1 + single)
-        (_, step, strip), room = self._bytes(chi, width), self._room(chi, width)
+        stored, step, strip = self._bytes(chi, self._width // (1 + single))
+        room = self._room(stored)
         return 4 if room > FOUR * step else 2 if room > TWO * step else 1, max(int(room / strip), 1)
 
     def memory(self, chi: int, threads: int) -> float:
-        """Bytes for the boundaries, those of the last chi, and each thread's largest step."""
+        """Bytes for the boundaries, those of the last chi, and the largest step of each thread that has work."""
         stored, _, strip = self._bytes(chi, self._width)
-        return stored + threads * strip * self.stack_sizes(chi, False)[1]
+        return stored + max(threads * strip, min(threads, 8) * self._room(stored))
 
     def _step_work(self, chi: int) -> float:
         return self.work(chi) / self._loads[2].sum() - PYTHON_WORK

@@ -25,7 +25,7 @@ from tnsim.engine import (
 )
 from tnsim.model.lattices import Lattice
 from tnsim.model.sites import ANCILLA, String
-from tnsim.peps.packed import Packed, pack_kets, rescaled, unpack
+from tnsim.peps.packed import Packed, pack_kets, rescaled, unpack_tensors
 from tnsim.peps.simple_update import NEW_BOND, BondChange, change_bonds
 from tnsim.peps.state import PHYS, Peps
 
@@ -158,8 +158,8 @@ def _balanced(packed: Packed) -> Packed:
 
 def kets_of(state: Peps) -> Kets:
     with blas_threads(1):
-        whole = unpack(_balanced(rescaled(pack_kets(state), norm)))
-    return Kets(state.lattice, whole.tensors, whole.bond_dims, whole.log_scale)
+        packed = _balanced(rescaled(pack_kets(state), norm))
+    return Kets(state.lattice, *unpack_tensors(packed), packed.log_scale)
 
 
 def overlap_kets(one: Peps, two: Peps) -> Kets:

@@ -192,23 +192,32 @@ def pack_kets(state: Peps, by_sublattice: bool = False) -> Packed:
     return rescaled(absorbed(pack(state, by_sublattice), sqrt))
 
 
-def unpack(packed: Packed) -> Peps:
-    """One tensor for each site, as the stacks hold it, without padding."""
-    lattice = packed.wiring.lattice
-    colour_of = lattice.colours.tolist()
-    weights: dict[int, Tensor] = {}
-    dims: dict[int, int] = {}
-    for colour, (wires, ranks) in enumerate(zip(packed.wiring.colours, packed.ranks())):
-        for bond, rank, own in zip(wires.bonds.tolist(), ranks.tolist(), members(packed.weights[colour])):
-            weights[bond], dims[bond] = resize(own, {colour: rank}).rename({colour: bond}), rank
-    tensors: dict[int, Tensor] = {}
+def unpack_tensors(packed: Packed) -> tuple[tuple[Tensor, ...], list[int]]:
+    """One tensor for each site, as the stacks hold it, without padding, and the size of each bond."""
+    lattice, ranks = packed.wiring.lattice, packed.ranks()
+    colour_of, dims = lattice.colours.tolist(), np.zeros(len(lattice.pairs), dtype=int)
+    for wires, own in zip(packed.wiring.colours, ranks):
+        dims[wires.bonds] = own
+    padded = any(own.min() < packed.weights[colour].size(colour) for colour, own in enumerate(ranks))
+    sizes, tensors = dict(enumerate(dims.tolist())), {}
     for t, sites in zip(packed.stacks, packed.sites()):
-        for site, own in zip(sites.tolist(), members(t)):
-            own = resize(own.rename({colour_of[bond]: bond for bond in lattice.incident[site]}), dims)
-            legs = (PHYS, *lattice.incident[site], *[ANCILLA] * (ANCILLA in own.legs))
-            tensors[site] = own.like(own.aligned(legs), legs)
-    ordered = (tuple(table[key] for key in range(len(table))) for table in (tensors, weights))
-    return Peps(lattice, packed.site, next(ordered), next(ordered), packed.log_scale)
+        last = (ANCILLA,) * (ANCILLA in t.legs)
+        for site, member in zip(sites.tolist(), members(t)):
+            bonds = lattice.incident[site]
+            member = member.like(
+                member.aligned((PHYS, *map(colour_of.__getitem__, bonds), *last)), (PHYS, *bonds, *last)
+            )
+            tensors[site] = resize(member, sizes) if padded else member
+    return tuple([tensors[site] for site in range(lattice.sites)]), list(sizes.values())
+
+
+def unpack(packed: Packed) -> Peps:
+    (tensors, dims), weights = unpack_tensors(packed), {}
+    for stacked, wires in zip(packed.weights, packed.wiring.colours):
+        for bond, own in zip(wires.bonds.tolist(), members(stacked)):
+            weights[bond] = own.like(own.data[: dims[bond]], (bond,))
+    ordered = tuple([weights[bond] for bond in range(len(dims))])
+    return Peps(packed.wiring.lattice, packed.site, tensors, ordered, packed.log_scale)
 
 
 def unpack_centred(packed: Packed) -> Peps:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -45,9 +46,9 @@ class Peps:
 
     @property
     def bond_dims(self) -> list[int]:
-        return [weights.size(bond) for bond, weights in enumerate(self.weights)]
+        return [weights.data.shape[0] for weights in self.weights]
 
-    @property
+    @cached_property
     def bond_dim(self) -> int:
         return max(self.bond_dims, default=1)
 

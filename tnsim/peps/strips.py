@@ -17,6 +17,7 @@ from tnsim.engine import (
     Tensor,
     bundles,
     chain,
+    largest,
     log_product,
     log_products,
     normalise,
@@ -27,6 +28,7 @@ from tnsim.engine import (
 )
 from tnsim.model.sites import String
 from tnsim.peps.boundary import Boundary, arrivals
+from tnsim.peps.boundary_fit import RESCALE_EVERY
 from tnsim.peps.kets import Kets, Pair, bra_leg, ket_leg, opened, turned
 from tnsim.peps.rows import DOWN, UP, Rows
 
@@ -65,7 +67,9 @@ def make_strip(
     way = DOWN if first + last < len(rows) else UP
     sites = rows.strip(first, last)[::way]
     above, below = (arrivals(rows, first - 1, DOWN, top, sites), arrivals(rows, last + 1, UP, bottom, sites))[::way]
-    middle = [turned((kets.pairs if site in to_open else kets.closed)[site], rows.around[site][::way]) for site in sites]
+    middle = [
+        turned((kets.pairs if site in to_open else kets.closed)[site], rows.around[site][::way]) for site in sites
+    ]
     return Strip(kets, sites, above, middle, below, kets.constant(1), top.log_scale + bottom.log_scale)
 
 
@@ -123,26 +127,32 @@ def _read(strip: Strip, spans: Collection[Span], strings: Sequence[String]) -> t
 
     starts, ends = {span[0] for span in spans}, {span[1] for span in spans if span[1:]}
 
-    def step(env: Tensor, place: int, is_open: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """The environment after a site, the factor taken out of it, and the same with the site left open, if it is."""
+    factors: dict[int, Tensor] = {}  # taken out on the way to the right
+    every = RESCALE_EVERY[strip.one.is_single]
+
+    def step(env: Tensor, place: int, is_open: bool) -> tuple[Tensor, Tensor]:
+        """The environment after a site, and the same with the site left open, if it is."""
         after = strip.absorb(env, place, open_sites[place] if is_open else None)
-        return *normalise(trace(after, ket_leg(sites[place]), bra_leg(sites[place])) if is_open else after), after
+        env = trace(after, ket_leg(sites[place]), bra_leg(sites[place])) if is_open else after
+        if place % every == every - 1:
+            env, factors[place] = normalise(env)
+        return env, after
+
+    def carried(env: Tensor, place: int, pair: Pair | None = None) -> Tensor:
+        env = strip.absorb(env, place, pair)
+        return env / factors[place] if place in factors else env
 
     right, closing = {count - 1: strip.one}, {}  # before each site, and after it
     for place in range(count - 1, 0, -1) if spans or strings else ():
-        right[place - 1], _, closing[place] = step(right[place], place, place in ends)
+        right[place - 1], closing[place] = step(right[place], place, place in ends)
 
-    left, factors, densities = [strip.one], [], {}
+    left, densities = [strip.one], dict[Span, Tensor]()
     waiting: dict[Span, Tensor] = {}  # with the first site open, on the way to the second
     for place in range(count):
-        env, factor, after = step(left[place], place, place in starts)
+        env, after = step(left[place], place, place in starts)
         left.append(env)
-        factors.append(factor)
-        for span in list(waiting):
-            if span[1] == place:
-                densities[span] = _closed(waiting.pop(span), closing[place])
-            else:
-                waiting[span] = strip.absorb(waiting[span], place) / factor
+        densities |= {span: _closed(env, closing[place]) for span, env in waiting.items() if span[1] == place}
+        waiting = {span: carried(env, place) for span, env in waiting.items() if span[1] > place}
         waiting |= {span: after for span in spans if span[0] == place and span[1:]}
         if (place,) in spans:
             densities[place,] = _closed(after, right[place])
@@ -152,11 +162,11 @@ def _read(strip: Strip, spans: Collection[Span], strings: Sequence[String]) -> t
     for string in strings:
         changed, first, last = strip.kets.acted_on(string), *[end(map(sites.index, string)) for end in (min, max)]
         env = left[first]
-        for step in range(first, last + 1):
-            env = strip.absorb(env, step, changed.get(sites[step])) / factors[step]
+        for place in range(first, last + 1):
+            env = carried(env, place, changed.get(sites[place]))
         found.append(_closed(env, right[last]) / _closed(left[last + 1], right[last]))
-    with np.errstate(divide="ignore"):
-        return found, log_products(factors) + np.log(np.abs(left[count].constant().numpy()), dtype=float)
+    with np.errstate(divide="ignore"):  # a zero has the logarithm -inf, which the caller looks for
+        return found, log_products([*factors.values(), largest(left[count])])
 
 
 def read_strips(queries: Sequence[Query], most: int, threaded: bool) -> list[Reply]:
