@@ -2,7 +2,7 @@
 """Time tnsim beside its peers, on the same inputs in one run, and check that the answers agree.
 
     python -m venv .venv-peers && .venv-peers/bin/pip install -r scripts/bench/peers.txt
-    python scripts/benchmark.py --peers .venv-peers/bin/python [-k TEXT] [--other] [--device gpu]
+    python scripts/benchmark.py --peers .venv-peers/bin/python [-k TEXT] [--other] [--rounds N] [--device gpu]
 
 Each side runs in a process of its own, on one thread. A row is timed after a warm-up on the same shapes, unless it
 says that set-up is included. `--other` runs the same rows on other lattices and bond sizes.
@@ -11,6 +11,7 @@ says that set-up is included. `--other` runs the same rows on other lattices and
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -41,6 +42,21 @@ def run_side(python: str, side: str, row: Row, folder: Path, threads: int = 1, *
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def run_row(row: Row, peers: str, options) -> tuple[dict, dict, dict | None]:
+    """The best run of tnsim, of the peer, and of tnsim on two cores. They take turns, in case the machine's speed drifts."""
+    ours, theirs, both = [], [], []
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        own = peer = row.prepare(folder) | {"device": options.device}
+        for _ in range(options.rounds):
+            ours.append(run_side(sys.executable, "ours", row, folder, **own))
+            theirs.append(run_side(peers, row.peer, row, folder, **peer | ours[0].get("told", {})))
+            own, peer = own | ours[0].get("chosen", {}), peer | theirs[0].get("chosen", {})  # search only once
+            if not options.one_core and ours[0]["seconds"] > 0.02 and options.device == "cpu":
+                both.append(run_side(sys.executable, "ours", row, folder, 2, **own))
+    return tuple(min(runs, key=lambda run: run["seconds"], default=None) for runs in (ours, theirs, both))
+
+
 def product_rate() -> float:
     """GFLOP/s of a large float64 matrix product on one thread."""
     from threadpoolctl import threadpool_limits
@@ -57,9 +73,10 @@ def product_rate() -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--peers", required=True, help="the Python that has the peers installed")
-    parser.add_argument("-k", default="", help="only the rows whose name holds this")
+    parser.add_argument("-k", default="", help="only the rows whose name matches this regular expression")
     parser.add_argument("--other", action="store_true")
     parser.add_argument("--one-core", action="store_true", help="leave out the runs on two cores")
+    parser.add_argument("--rounds", type=int, default=1, help="run each row this often, and keep each side's best")
     parser.add_argument("--device", default="cpu", choices=["cpu", "gpu"])
     options = parser.parse_args()
     peers, rate, failed = os.path.abspath(options.peers), product_rate(), False
@@ -67,18 +84,9 @@ def main() -> int:
     print("| work | peer | tnsim | ratio | at least | peak MiB, peer / tnsim | two cores | share of rate | notes |")
     print("|---" * 9 + "|")
     for row in all_rows(options.other, options.device):
-        if options.k not in row.name:
+        if not re.search(options.k, row.name):
             continue
-        with tempfile.TemporaryDirectory() as name:
-            extra = row.prepare(Path(name)) | {"device": options.device}
-            ours = run_side(sys.executable, "ours", row, Path(name), **extra)
-            theirs = run_side(peers, row.peer, row, Path(name), **extra | ours.get("told", {}))
-            large = not options.one_core and ours["seconds"] > 0.02 and options.device == "cpu"
-            both = (
-                run_side(sys.executable, "ours", row, Path(name), 2, **extra | ours.get("chosen", {}))
-                if large
-                else None
-            )
+        ours, theirs, both = run_row(row, peers, options)
         gap = float(np.abs(np.subtract(ours["answer"], theirs["answer"])).max())
         failed |= not gap <= row.agree
         notes = [
@@ -93,7 +101,9 @@ def main() -> int:
             f"{row.target:g}x",
             " / ".join(f"{side['peak'] / 2**20:.1f}" if side["peak"] else "?" for side in (theirs, ours)),
             f"{ours['seconds'] / both['seconds']:.1f}x" if both else "",
-            f"{ours['flops'] / ours['seconds'] / 1e9 / rate:.0%}" if large and ours["flops"] > 1e8 else "",
+            f"{ours['flops'] / ours['seconds'] / 1e9 / rate:.0%}"
+            if ours["seconds"] > 0.02 and options.device == "cpu" and ours["flops"] > 1e8
+            else "",
             "; ".join(filter(None, notes)),
         ]
         print("| " + " | ".join(cells) + " |", flush=True)

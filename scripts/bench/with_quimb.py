@@ -103,17 +103,22 @@ def boundary(request, inputs):
             float(grid.compute_local_expectation(terms, max_bond=chi, cutoff=0.0, method=method, route=route)) / sites
         )
 
-    found = []
-    for method in ("sdcr", "src"):
-        # A method that needs a much larger chi than the best so far cannot win.
-        chis = [chi for chi in CHIS if chi >= 8 and (not found or found[0][1][0] / 1.3 <= chi <= found[0][1][0] * 1.2)]
-        chi = least_chi(lambda chi, method=method: energy(chi, method, "envs"), request, chis)
-        for way in [(chi, method, route) for route in ("envs", "boundary")] if chi else ():
-            found.append((once(lambda way=way: energy(*way))["seconds"], way))
-    way = min(found)[1]
+    def fastest():
+        found = []
+        for method in ("sdcr", "src"):
+            # A method that needs a much larger chi than the best so far cannot win.
+            known = found and found[0][1][0]
+            chis = [chi for chi in CHIS if chi >= 6 and (not known or known / 1.3 <= chi <= known * 1.2)]
+            chi = least_chi(lambda chi, method=method: energy(chi, method, "envs"), request, chis)
+            for way in [(chi, method, route) for route in ("envs", "boundary")] if chi else ():
+                found.append((best(lambda way=way: energy(*way), 0)["seconds"], way))
+        return min(found)[1]
+
+    way = getattr(request, "way", None) or fastest()
     return best(lambda: energy(*way)) | {
         "peak": peak(lambda: energy(*way)),
         "note": "quimb chi {}, {}, {}".format(*way),
+        "chosen": {"way": way},
     }
 
 
@@ -165,9 +170,10 @@ def growth(request, inputs):
         return np.array(history)
 
     # quimb has no error estimate, so it is told the least chi that meets tnsim's tolerance, and that search is free.
-    reference = run(24)
-    chi = next(chi for chi in CHIS if np.abs(run(chi) - reference).max() <= 1e-6 * len(inputs.signs))
-    return once(lambda: run(chi)) | {"peak": peak(lambda: run(chi)), "note": f"quimb chi {chi}, told in advance"}
+    reference, chi = run(24), getattr(request, "chi", None)
+    chi = chi or next(chi for chi in CHIS if np.abs(run(chi) - reference).max() <= 1e-6 * len(inputs.signs))
+    note = f"quimb chi {chi}, told in advance"
+    return once(lambda: run(chi)) | {"peak": peak(lambda: run(chi)), "note": note, "chosen": {"chi": chi}}
 
 
 def beliefs(request, inputs):

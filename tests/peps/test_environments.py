@@ -1,4 +1,6 @@
 import tracemalloc
+from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ import pytest
 import tnsim
 from tnsim import hamiltonian, lattice, measure, start_state
 from tnsim.methods import environments
+from tnsim.peps import boundary, strips
 from tnsim.peps.beliefs import propagate
 from tnsim.peps.packed import pack_kets
 from truth import LOPSIDED, expectation, lopsided_matrix, operator, random_state, vector_of
@@ -174,6 +177,34 @@ def test_chi_stops_at_the_memory_budget_and_stays_inside_it():
         tracemalloc.stop()
     assert not found["energy"].contraction_converged and "run.memory" in found.warnings[-1]
     assert peak < 6 * 2**20
+
+
+@pytest.mark.parametrize("dims", [[2], [2, 2, 1, 2, 2]], ids=["even", "ragged"])
+@pytest.mark.parametrize(("kind", "size"), [("square", [6, 6]), ("square", [7, 4]), ("hexagonal", [5, 5])], ids=str)
+def test_rows_that_look_alike_share_a_stack_and_keep_their_own_values(kind, size, dims, monkeypatch):
+    state = random_state(lattice(kind, size), dims, offset=0.5)
+    model, asked = hamiltonian(state.lattice, **LOPSIDED), ["Sy", "Sx Sz"]
+    exact = measure(state, model, asked, contraction="exact")
+    spies = [(boundary, "fit_row"), (strips, "_read")]
+    for module, name in spies:
+        monkeypatch.setattr(module, name, mock.Mock(wraps=getattr(module, name)))
+    with tnsim.using(precision="double"):
+        for name, result in measure(state, model, asked, chi=64).items():
+            assert result.value == pytest.approx(exact[name].value, abs=1e-10)
+        boundary.fit_row.reset_mock(), strips._read.reset_mock()
+        measure(state, model, asked, chi=4)
+    if len(dims) == 1:  # at each of two chis, a call for each row would make 2 * sum(size) strips and twice the fits
+        assert boundary.fit_row.call_count < 2 * sum(size) and strips._read.call_count < 1.3 * sum(size)
+
+
+def test_a_warm_start_serves_whichever_way_its_sweeps_ended():
+    """Stored ones, such as those of 0.2.0, can end at either side."""
+    state = random_state(lattice("square", [5, 4]), [2], offset=0.5)
+    first = measure(state, chi=12)
+    turned = {key: replace(own, ends_right=key[2] % 2 == 0) for key, own in first.warm.boundaries.items()}
+    found = measure(state, chi=16, after=replace(first, warm=replace(first.warm, boundaries=turned)))
+    exact = measure(state, contraction="exact")["log_norm"].value
+    assert turned and found["log_norm"].value == pytest.approx(exact, abs=1e-10)
 
 
 def test_measuring_changes_nothing_and_threads_change_nothing():

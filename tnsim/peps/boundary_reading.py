@@ -13,7 +13,8 @@ from tnsim.errors import ZeroStateError
 from tnsim.model.sites import String
 from tnsim.peps.answers import Answers, joined
 from tnsim.peps.boundary import Boundary, Crossing, pass_row, pass_rows
-from tnsim.peps.boundary_plan import BoundaryPlan, Fan, Task
+from tnsim.peps.boundary_costs import BoundaryCosts
+from tnsim.peps.boundary_plan import Fan, Task
 from tnsim.peps.kets import Kets
 from tnsim.peps.rows import DOWN, UP
 from tnsim.peps.strips import Query, Reply, Strip, make_strip, read_strips, site_values
@@ -35,7 +36,7 @@ class Rung:
     correlation_length: Callable[[], float] | None = None
 
 
-class BoundaryContraction(BoundaryPlan):
+class BoundaryContraction(BoundaryCosts):
     def usable(self, guesses: Boundaries) -> Boundaries:
         """Those that this contraction will replace."""
         return {key: own for key, own in guesses.items() if key[2] in self.passes.get(key[:2], ())}
@@ -78,7 +79,7 @@ class BoundaryContraction(BoundaryPlan):
     def _spread(
         self, kets: Kets, fan: Fan, chi: int, boundaries: Boundaries, plain: Callable[[int], tuple[Tensor, float]]
     ) -> dict[int, Tensor]:
-        (home, *levels), changed, ratios = self._rows_of(fan), kets.acted_on(fan.source), {}
+        (home, *levels), changed, ratios = self.rows_of(fan), kets.acted_on(fan.source), {}
 
         def read(row: int, carried: Mapping[int, Boundary]) -> None:
             if own := {n: partner for (n, partner), level in zip(fan.partners.items(), levels) if level == row}:

@@ -33,7 +33,7 @@ SCATTER = 0.5  # no single value counts as better than this share of the typical
 # Rounding in single precision, at about twice what was seen, relative to a value's bound:
 SINGLE_SCATTER, SINGLE_SPREAD = 4e-7, 3e-8
 SINGLE_LOG_NORM = 2e-7  # for each site
-SINGLE_AFTER_TAIL = 1e-6  # the last chi's tail for each site, from which single precision loses nothing that counts
+SINGLE_AFTER_TAIL = 1e-7  # the last chi's tail for each site, from which single precision loses nothing that counts
 SINGLE_TOLERANCE = 1e-6  # the least that it can serve
 
 
