@@ -43,7 +43,7 @@ def run_side(python: str, side: str, row: Row, folder: Path, threads: int = 1, *
 
 
 def run_row(row: Row, peers: str, options) -> tuple[dict, dict, dict | None]:
-    """The best run of tnsim, of the peer, and of tnsim on two cores. They take turns, in case the machine's speed drifts."""
+    """The best run of tnsim, of the peer, and of tnsim on two cores. They take turns, since speeds drift."""
     ours, theirs, both = [], [], []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
