@@ -240,3 +240,14 @@ def test_the_cluster_update_with_more_room_than_a_loop_can_use(size, cap):
     start = start_state(model, "neel")
     found = tnsim.evolve(start, model, time=0.5, bond_dim=cap, update="cluster").state
     assert tnsim.fidelity(found, tnsim.evolve(tnsim.to_dense(start), model, time=0.5).state).value > 1 - 1e-4
+
+
+@pytest.mark.parametrize("with_energy", [False, True])
+def test_an_exact_measurement_after_another_takes_a_path_of_its_own_to_the_same_values(with_energy):
+    model = hamiltonian(lattice("hexagonal", [4, 5]), "heisenberg")
+    state = tnsim.evolve(start_state(model, "neel"), model, time=1, dt=0.1, bond_dim=3).state
+    truth = measure(state, model, contraction="boundary", tolerance=1e-10)
+    found = measure(state, model if with_energy else None, contraction="exact", after=truth)
+    assert found.contraction == "exact" and not found.warnings
+    for name, own in found.items():
+        assert own.value == pytest.approx(truth[name].value, abs=1e-8)

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from tnsim.engine.contraction import log_product, merge
 from tnsim.engine.layout import Order
 from tnsim.engine.limits import resources, stop_if_asked
-from tnsim.engine.paths import Network, Tree, find_slices, find_tree
+from tnsim.engine.paths import Network, Path, Tree, find_slices, find_tree
 from tnsim.engine.slices import Part, least_slices, sliced_view, sum_slices
 from tnsim.engine.tensors import Leg, Tensor, normalise
 
@@ -56,15 +56,15 @@ def _network(nodes: Sequence[Node]) -> tuple[Network, list[Leg]]:
     return Network(tuple(tuple(numbers[leg] for leg in legs) for legs in outer), tuple(sizes.values())), list(sizes)
 
 
-def _schedule(tree: Tree, variants: Sequence[Changes]) -> tuple[list[tuple[Changes, ...]], list[Order]]:
+def _schedule(path: Path, variants: Sequence[Changes]) -> tuple[list[tuple[Changes, ...]], list[Order]]:
     """`carried` and `closed` of a plan. Variants end above a node, whose own environment can be vast."""
-    count = len(tree.network.inputs)
+    count = len(path) + 1
     waiting: list[dict[int, Changes]] = [{} for _ in range(count)]
     for number, variant in enumerate(variants):
         for change in variant:
             waiting[change[0]][number] = frozenset([change])
     closed: list[Order] = [() if count > 1 else tuple(range(len(variants)))] * count
-    for pair in tree.path:
+    for pair in path:
         a, b = (waiting[child] for child in pair)
         both = {**a, **b, **{number: a[number] | b[number] for number in a.keys() & b.keys()}}
         closed.append(tuple(sorted(number for number, changes in both.items() if changes == variants[number])))
@@ -78,8 +78,12 @@ def plan_variants(
     variants: Sequence[Changes],
     hints: tuple[Order, ...],
     max_work: float,
+    repeats: float = 1,
 ) -> VariantPlan:
-    """Find the tree and the slices. Raises `TooLargeError` if the memory budget makes it far more than `max_work`."""
+    """Find the tree and the slices. Raises `TooLargeError` if the memory budget makes it far more than `max_work`.
+
+    The search goes on for as long as `repeats` contractions on these shapes are worth.
+    """
     network, names = _network(nodes)
     growth = {
         change: math.prod(_outer_legs(node).values()) // math.prod(_outer_legs(nodes[change[0]]).values())
@@ -88,25 +92,29 @@ def plan_variants(
     width = 16 if any(t.is_complex for node in (*nodes, *replacements.values()) for t in node) else 8
     count, opened = len(nodes), max(growth.values(), default=1)
 
+    @functools.cache
+    def schedule(path: Path) -> tuple[list[tuple[Changes, ...]], list[Order]]:
+        return _schedule(path, variants)
+
     def copies(carried: Sequence[Sequence[Changes]]) -> list[int]:
         return [sum(math.prod(growth[change] for change in changes) for changes in held) for held in carried]
 
     def bytes_needed(tree: Tree) -> float:
         # A node's tensors enter one by one, so its outer legs never belong to one array.
         held = [tree.entries(legs) * (branch >= count) for branch, legs in enumerate(tree.legs)]
-        extra = [size * own for size, own in zip(held, copies(_schedule(tree, variants)[0]))]
+        extra = [size * own for size, own in zip(held, copies(schedule(tree.path)[0]))]
         steps = [
             extra[a] + extra[b] + extra[branch] + 2 * opened * max(held[a], held[b], held[branch])
             for branch, (a, b) in enumerate(tree.path, count)
         ]
         return width * (max(steps, default=0) + 2 * sum(held) * bool(variants))
 
-    uses = 10 if variants else 1  # about how many contractions all the variants cost
-    tree = find_tree(network, hints, uses, max_work)
+    uses, likely = (10, 40) if variants else (1, 1)  # what all the variants cost, in contractions: at least, and often
+    tree = find_tree(network, hints, likely * repeats, max_work * repeats)
     tree, sliced = find_slices(
         tree, bytes_needed, resources().memory, max_work=max_work / uses, at_least=least_slices(uses * tree.work())
     )
-    carried, closed = _schedule(tree, variants)
+    carried, closed = schedule(tree.path)
     passes = [1 + bool(variants) * (2 + own + 2 * len(ends)) for own, ends in zip(copies(carried), closed)][count:]
     work = tree.entries(sliced) * sum(own * times for own, times in zip(tree.step_work, passes))
     return VariantPlan(

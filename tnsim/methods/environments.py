@@ -34,6 +34,7 @@ LAST_EFFORT, NEARLY = 1.5e13, 30  # and on each chi once the errors are within t
 MAX_EXACT = 1e15
 ALWAYS_CHI, MAX_CHI = 64, 1024
 NORM_SHARE = 0.15  # of a climb's work, for a norm alone: one chi serves, and in a run it starts warm
+REPEATS = 100  # the measurements that share a path, if one follows another
 TYPICAL_CHI = 2  # times the square of the bond size, for the default tolerance
 
 Progress = Callable[[str], None]
@@ -71,7 +72,9 @@ def check_contraction(spec: ContractionSpec, lattice: Lattice, kind: str) -> Non
         raise InputError(f"measure: chi = {spec.chi} is over max_chi = {spec.max_chi}. Keep one of the two.")
 
 
-def exact_way(kets: Kets, site: Site, questions: Questions, limit: float, summed: bool = False) -> ExactWay:
+def exact_way(
+    kets: Kets, site: Site, questions: Questions, limit: float, summed: bool = False, repeats: float = 1
+) -> ExactWay:
     """The cheaper of the state vector and the network of kets and bras. Raises `TooLargeError` past `limit`."""
     options, lattice = [], kets.lattice
     size = vector_bytes(lattice, site, any(t.is_complex for t in kets.tensors))
@@ -89,7 +92,7 @@ def exact_way(kets: Kets, site: Site, questions: Questions, limit: float, summed
     reason = ""
     if not options or options[0].work > 1e7 * lattice.sites:
         try:
-            network = plan_exact(kets, questions, limit)
+            network = plan_exact(kets, questions, limit, repeats)
             options.append(ExactWay(network.plan.work, network.plan.memory, network.read, network))
         except TooLargeError as error:
             reason = str(error)
@@ -111,7 +114,10 @@ class _Choice:
         self.automatic = spec.contraction == "auto" and not spec.chi and not state.lattice.is_infinite
         self.boundary = contraction_of(kets, survey.questions, spec.tolerance)
 
-    def exact_within(self, work: float) -> ExactWay | None:
+    def _exact(self, limit: float, repeats: float) -> ExactWay:
+        return exact_way(self.kets, self.state.site, self.survey.questions, limit, repeats=repeats)
+
+    def exact_within(self, work: float, repeats: float = 1) -> ExactWay | None:
         """The search for a path is itself costly, so it starts only if a sweep's width leaves hope."""
         sites = self.state.lattice.sites
         width = (
@@ -121,17 +127,17 @@ class _Choice:
         )
         if self.automatic and width * sites < work:
             with contextlib.suppress(TooLargeError):  # a round limit lets one search serve several calls
-                found = exact_way(self.kets, self.state.site, self.survey.questions, 2.0 ** math.ceil(math.log2(work)))
+                found = self._exact(2.0 ** math.ceil(math.log2(work)), repeats)
                 return found if found.work <= work else None
         return None
 
-    def first(self) -> ExactWay | Contraction | None:
+    def first(self, repeats: float = 1) -> ExactWay | Contraction | None:
         """What to start with. None is belief propagation."""
         if self.spec.contraction == "exact":
-            return exact_way(self.kets, self.state.site, self.survey.questions, MAX_EXACT)
+            return self._exact(MAX_EXACT, repeats)
         if self.automatic and not graph_of(self.state.lattice, self.kets.dims).has_loops:  # where both are exact
             return self.exact_within(1e8 * self.state.lattice.sites)
-        return self.boundary or self.exact_within(AFFORDABLE)
+        return self.boundary or self.exact_within(AFFORDABLE, repeats)
 
     def chis(self, boundary: Contraction, first: int) -> tuple[list[int], list[int]]:
         """The chis to climb, and those of them that fit the memory budget."""
@@ -187,7 +193,7 @@ def read_network(
 ) -> Reading | None:
     """Exactly or by a boundary, if either is affordable."""
     choice = _Choice(state, kets, survey, spec)
-    if (way := choice.first()) is None:
+    if (way := choice.first(REPEATS if warm else 1)) is None:
         return None
     return way.read() if isinstance(way, ExactWay) else _climb(choice, way, warm or WarmStart(), say)
 

@@ -1,5 +1,6 @@
 """The exact environment: the whole network of kets and bras, contracted along a tree."""
 
+import contextlib
 import math
 from dataclasses import dataclass, replace
 
@@ -19,6 +20,7 @@ from tnsim.peps.state import PHYS, Peps
 
 CANCELLED = -32.0  # the log of the smallest squared norm that a site, or a sum of slices, can tell from rounding noise
 USUAL_NOISE, NOISE_MARGIN, LOUD_NOISE = 1e-13, 10.0, 1e-6
+USUAL_IN_SINGLE = 1e-5  # as rounding there is 5e8 times as coarse, this is well under USUAL_NOISE
 ODD_FACTOR = 0.9876543  # on a tensor, it changes every rounding
 
 
@@ -58,12 +60,19 @@ class ExactContraction:
         return Reading("exact", answers.log_norm, values, noise, spread=noise * self.questions.bounds, warnings=doubts)
 
     def _gap_to_another_rounding(self, log_norm: float) -> float:
-        nodes: list[Node] = [(ket * ODD_FACTOR, bra * (1 / ODD_FACTOR)) for ket, bra in self.nodes]
-        gap = 2 * abs(replace(self, nodes=nodes).answers().log_norm - log_norm)
-        return max(gap - 1e-14 * (abs(log_norm) + len(nodes)), 0)
+        """Single precision is the cheaper route, and settles it unless terms cancel."""
+
+        def gap(nodes: list[Node]) -> float:
+            return 2 * abs(replace(self, nodes=nodes).answers().log_norm - log_norm)
+
+        with contextlib.suppress(ZeroStateError):
+            if gap([tuple([t.rounded(single=True) for t in node]) for node in self.nodes]) < USUAL_IN_SINGLE:
+                return 0.0
+        usual = 1e-14 * (abs(log_norm) + len(self.nodes))
+        return max(gap([(ket * ODD_FACTOR, bra * (1 / ODD_FACTOR)) for ket, bra in self.nodes]) - usual, 0)
 
 
-def plan_exact(kets: Kets, questions: Questions, max_work: float) -> ExactContraction:
+def plan_exact(kets: Kets, questions: Questions, max_work: float, repeats: float = 1) -> ExactContraction:
     """Raises `TooLargeError` if the contraction cannot be done."""
 
     def node(pair: Pair) -> Node:
@@ -81,7 +90,7 @@ def plan_exact(kets: Kets, questions: Questions, max_work: float) -> ExactContra
         replacements |= {(site, names[site]): node(pair) for site, pair in kets.acted_on(string).items()}
         variants.append(frozenset(names.items()))
     nodes = list(map(node, kets.pairs))
-    plan = plan_variants(nodes, replacements, variants, sweeps_of(kets.lattice), max_work)
+    plan = plan_variants(nodes, replacements, variants, sweeps_of(kets.lattice), max_work, repeats)
     return ExactContraction(kets, questions, nodes, replacements, variants, plan)
 
 
