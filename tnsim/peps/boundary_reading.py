@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from tnsim.peps.boundary_costs import BoundaryCosts
 from tnsim.peps.boundary_plan import Fan, Task
 from tnsim.peps.kets import Kets
 from tnsim.peps.rows import DOWN, UP
-from tnsim.peps.strips import Query, Reply, Strip, make_strip, read_strips, site_values
+from tnsim.peps.strips import Query, Reply, Strip, make_strip, read_strips, seam_log_value, site_values
 
 Boundaries = dict[tuple[int, int, int], Boundary]  # by direction, way and the row just passed
 
@@ -34,6 +34,9 @@ class Rung:
     single: bool  # in single precision
     drift: float = 0.0  # how far an iteration may be from its limit
     correlation_length: Callable[[], float] | None = None
+    # For a finite norm alone, if all rows were like the middle two: the change that truncation makes, and the tail.
+    middle_loss: float = 0.0
+    middle_tail: float = 0.0
 
 
 class BoundaryContraction(BoundaryCosts):
@@ -105,10 +108,21 @@ class BoundaryContraction(BoundaryCosts):
         return self.answers(chi, boundaries, self.kets, share)
 
     def read(self, chi: int, boundaries: Boundaries, single: bool = False) -> Rung:
-        parts = self.answers(chi, boundaries, self.kets.single if single else self.kets)
+        kets = self.kets.single if single else self.kets
+        parts = self.answers(chi, boundaries, kets)
         log_norms, values = np.array([part.log_norm for part in parts]), joined(parts).values(self.questions)
         tail, exact = sum(own.tail for own in boundaries.values()), all(own.exact for own in boundaries.values())
-        return Rung(chi, log_norms, values, tail, exact, single)
+        rung = Rung(chi, log_norms, values, tail, exact, single)
+        return rung if exact or values.size else self._with_middle(rung, kets, boundaries)
+
+    def _with_middle(self, rung: Rung, kets: Kets, boundaries: Boundaries) -> Rung:
+        """Each of the two middle strips differs from the seam between them by one row's truncation."""
+        rows = self.directions[0]
+        row, pairs = len(rows) // 2 - 1, len(rows) / 2
+        top, bottom = boundaries[0, DOWN, row], boundaries[0, UP, row + 1]
+        log_norm = kets.log_scale + seam_log_value(kets, rows, row, top, bottom) / 2
+        loss = float(np.abs(rung.log_norms - log_norm).sum())
+        return replace(rung, middle_loss=pairs * loss, middle_tail=pairs * (top.tail + bottom.tail))
 
     def _answer(self, kets: Kets, tasks: list[Task], chi: int, boundaries: Boundaries) -> list[Answers]:
         def past(task: Task, way: int, row: int) -> Boundary:

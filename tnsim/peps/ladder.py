@@ -25,7 +25,8 @@ SMALLEST_TRUSTED = 4  # below this chi, differences say nothing
 # By the number of earlier chis: the margins on the differences to them, and the least share of the last difference.
 MARGINS, LEAST_SHARE = {1: (4.0,), 2: (3.0, 1.0)}, {1: 0.35, 2: 0.06}
 SLOWEST = 0.9  # the largest r
-LONE_CHI, LONE_TAIL, LONE_SPREAD = 8, 200, 10  # from this chi on, a norm's error needs no earlier one: see `_alone`
+LONE_CHI = 8  # from here on, a norm's error needs no earlier chi
+LOSS_MARGIN, TAIL_MARGIN, FAIR_SHARE = 6, 6, 0.25  # see `_lost`
 LOST_OVERLAP = 0.05  # of a lost amplitude with the rest of the network; it was less in over 95% of trials
 TAIL_NOISE = 1e-15  # rounding in a Schmidt weight
 SCATTER = 0.5  # no single value counts as better than this share of the typical error
@@ -79,18 +80,25 @@ def growing_chis(first: int, last: int) -> list[int]:
     return [*below, last] if below else chis_up_to(last)
 
 
-def _least_error(rung: Rung, questions: Questions) -> float:
-    """Of a finite norm with no other value. Chis can agree on it by chance, and it is linear in a lost amplitude."""
-    if rung.values.size or questions.lattice.is_infinite or rung.tail < TAIL_NOISE * rung.chi * questions.lattice.sites:
+def _lost(rung: Rung, questions: Questions) -> float:
+    """What truncation takes from a finite log norm with no other value.
+
+    What one boundary loses meets what the other keeps, which the middle rows measure, and what the other loses, which
+    goes as the tail. Where those rows lose too little to speak for the rest, the first part is taken at its worst.
+    """
+    if rung.values.size or questions.lattice.is_infinite:
         return 0.0
-    return LOST_OVERLAP * math.sqrt(rung.tail)
+    sites = questions.lattice.sites
+    seen = max(rung.middle_loss - rung.single * SINGLE_LOG_NORM * sites / 2, 0)  # rounding has its own allowance
+    unseen = rung.tail > max(rung.middle_tail / FAIR_SHARE, TAIL_NOISE * rung.chi * sites)
+    return max(LOSS_MARGIN * seen, unseen * LOST_OVERLAP * math.sqrt(rung.tail)) + TAIL_MARGIN * rung.tail
 
 
 def _alone(rung: Rung, questions: Questions) -> float:
-    """The error of a finite norm from one chi. It is wide, but enough while a state grows, and halves the work."""
+    """The error of a finite norm from one chi, which halves the work."""
     if rung.values.size or rung.chi < LONE_CHI or questions.lattice.is_infinite:
         return math.inf
-    return max(LONE_TAIL * rung.tail + LONE_SPREAD * float(np.std(rung.log_norms)), _least_error(rung, questions))
+    return _lost(rung, questions)
 
 
 def estimate(rungs: Sequence[Rung], questions: Questions) -> Reading:
@@ -114,7 +122,7 @@ def estimate(rungs: Sequence[Rung], questions: Questions) -> Reading:
         scatter = scatter + SCATTER * questions.typical(shifts[0])
         gaps = [share * np.abs(last.log_norms - rung.log_norms).mean() for share, rung in zip(shares, earlier)]
         floor = (1 if last.values.size else 12) * ratios[0] * last.tail  # a lone number can agree by chance
-        norm_error = max(norm_error, *gaps, floor, _least_error(last, questions))
+        norm_error = max(norm_error, *gaps, floor, _lost(last, questions))
     spread = spread + last.drift * questions.bounds
     norm_error += last.drift * questions.lattice.sites + SINGLE_LOG_NORM * questions.lattice.sites * last.single
     return Reading(

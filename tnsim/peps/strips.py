@@ -73,6 +73,15 @@ def make_strip(
     return Strip(kets, sites, above, middle, below, kets.constant(1), top.log_scale + bottom.log_scale)
 
 
+def seam_log_value(kets: Kets, rows: Rows, row: int, top: Boundary, bottom: Boundary) -> float:
+    """Of the strip with no site in it, where the boundary past `row` meets the one from below."""
+    sites, own = rows.sites[row], dict(zip(dict(rows.cut(row, DOWN)), top.tensors))
+    above = [(own[site],) if site in own else () for site in sites]
+    below = arrivals(rows, row + 1, UP, bottom, sites)
+    seam = Strip(kets, sites, above, [()] * len(sites), below, kets.constant(1), top.log_scale + bottom.log_scale)
+    return seam.value({})[1]
+
+
 def _closed(left: Tensor, right: Tensor) -> Tensor:
     """This long sum of mostly one sign is where single precision would lose the most."""
     return chain(left.rounded(single=False), right.rounded(single=False))
