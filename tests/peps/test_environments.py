@@ -242,6 +242,7 @@ def test_the_cluster_update_with_more_room_than_a_loop_can_use(size, cap):
     assert tnsim.fidelity(found, tnsim.evolve(tnsim.to_dense(start), model, time=0.5).state).value > 1 - 1e-4
 
 
+@pytest.mark.filterwarnings("ignore:heavy truncation")
 @pytest.mark.parametrize("with_energy", [False, True])
 def test_an_exact_measurement_after_another_takes_a_path_of_its_own_to_the_same_values(with_energy):
     model = hamiltonian(lattice("hexagonal", [4, 5]), "heisenberg")

@@ -81,9 +81,27 @@ def test_single_precision_is_part_of_the_error():
 
 @pytest.mark.slow
 def test_a_norm_from_one_chi_covers_the_truth():
-    easy = random_state(lattice("hexagonal", [4, 4]), [3], offset=1.5)
-    keys = {"contraction": "boundary", "tolerance": 1e-4}
-    for state, _, exact in cases()[-7:]:
-        for before in (state, easy):
-            found = measure(state, after=measure(before, **keys), **keys)["log_norm"]
-            assert abs(found.value - exact["log_norm"].value) <= found.contraction_error
+    keys, ratios = {"contraction": "boundary", "tolerance": 1e-4, "max_chi": 24}, []
+    for state, _, exact in cases():
+        unlike = random_state(state.lattice, [state.bond_dim], offset=1.5)
+        for after in (None, measure(state, **keys), measure(unlike, **keys)):
+            found = measure(state, after=after, **keys)["log_norm"]
+            if (off := abs(found.value - exact["log_norm"].value)) > 1e-11:
+                ratios.append(found.contraction_error / off)
+    print(f"a norm alone: {len(ratios)} values, least {min(ratios):.1f}x, median {np.median(ratios):.0f}x")
+    assert min(ratios) >= 1 and np.median(ratios) < 100
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_norm_whose_entanglement_lies_far_from_the_middle_rows(seed):
+    square, random = lattice("square", [10, 7]), np.random.default_rng(seed)
+    tensors = [
+        random.normal(0, 0.5 if x < 2 else 1e-3, size=(2, *[2] * len(bonds)))
+        for x, bonds in zip(square.coordinates[:, 0], square.incident)
+    ]
+    for own in tensors:
+        own.flat[0] += 1
+    state = tnsim.peps_state(square, tensors, [np.ones(2)] * len(square.bonds))
+    found, exact = measure(state, contraction="boundary", tolerance=1e-3), measure(state, contraction="exact")
+    assert found.chi == 8
+    assert 1e-7 < abs(found["log_norm"].value - exact["log_norm"].value) < found["log_norm"].contraction_error

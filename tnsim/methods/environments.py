@@ -23,7 +23,16 @@ from tnsim.peps.bp_reading import bp_reading
 from tnsim.peps.exact import ExactContraction, plan_exact, product_reading, state_vector, vector_work
 from tnsim.peps.grid import cell_sides
 from tnsim.peps.kets import Kets, kets_of
-from tnsim.peps.ladder import Contraction, WarmStart, chis_up_to, climb, contraction_of, growing_chis
+from tnsim.peps.ladder import (
+    LONE_CHI,
+    Contraction,
+    WarmStart,
+    chis_up_to,
+    climb,
+    contraction_of,
+    growing_chis,
+    is_lone_norm,
+)
 from tnsim.peps.loops import graph_of
 from tnsim.peps.rows import find_rows
 from tnsim.peps.state import Peps
@@ -141,7 +150,7 @@ class _Choice:
 
     def chis(self, boundary: Contraction, first: int) -> tuple[list[int], list[int]]:
         """The chis to climb, and those of them that fit the memory budget."""
-        spec = self.spec
+        spec, first = self.spec, max(first, LONE_CHI * is_lone_norm(self.survey.questions))
         chis = chis_up_to(spec.chi) if spec.chi else growing_chis(first, spec.max_chi or MAX_CHI)
         if not (spec.chi or spec.max_chi):
             affordable = bisect.bisect(chis, LAST_EFFORT, key=lambda chi: boundary.work(chi) * (chi > ALWAYS_CHI))

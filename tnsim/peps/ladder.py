@@ -27,7 +27,7 @@ MARGINS, LEAST_SHARE = {1: (4.0,), 2: (3.0, 1.0)}, {1: 0.35, 2: 0.06}
 SLOWEST = 0.9  # the largest r
 LONE_CHI = 8  # from here on, a norm's error needs no earlier chi
 LOSS_MARGIN, TAIL_MARGIN, FAIR_SHARE = 6, 6, 0.25  # see `_lost`
-LOST_OVERLAP = 0.05  # of a lost amplitude with the rest of the network; it was less in over 95% of trials
+LOST_OVERLAP = 0.005, 0.25  # of a lost amplitude with the rest: the least that is believed, and the worst
 TAIL_NOISE = 1e-15  # rounding in a Schmidt weight
 SCATTER = 0.5  # no single value counts as better than this share of the typical error
 
@@ -80,25 +80,28 @@ def growing_chis(first: int, last: int) -> list[int]:
     return [*below, last] if below else chis_up_to(last)
 
 
+def is_lone_norm(questions: Questions) -> bool:
+    """A finite norm with no other value, whose error can come from one chi."""
+    return not (questions.bounds.size or questions.lattice.is_infinite)
+
+
 def _lost(rung: Rung, questions: Questions) -> float:
-    """What truncation takes from a finite log norm with no other value.
+    """What truncation takes from a lone log norm.
 
     What one boundary loses meets what the other keeps, which the middle rows measure, and what the other loses, which
     goes as the tail. Where those rows lose too little to speak for the rest, the first part is taken at its worst.
     """
-    if rung.values.size or questions.lattice.is_infinite:
+    if not is_lone_norm(questions):
         return 0.0
     sites = questions.lattice.sites
     seen = max(rung.middle_loss - rung.single * SINGLE_LOG_NORM * sites / 2, 0)  # rounding has its own allowance
-    unseen = rung.tail > max(rung.middle_tail / FAIR_SHARE, TAIL_NOISE * rung.chi * sites)
-    return max(LOSS_MARGIN * seen, unseen * LOST_OVERLAP * math.sqrt(rung.tail)) + TAIL_MARGIN * rung.tail
+    overlap = LOST_OVERLAP[rung.middle_tail < FAIR_SHARE * rung.tail] * (rung.tail > TAIL_NOISE * rung.chi * sites)
+    return max(LOSS_MARGIN * seen + TAIL_MARGIN * rung.tail, overlap * math.sqrt(rung.tail))
 
 
 def _alone(rung: Rung, questions: Questions) -> float:
-    """The error of a finite norm from one chi, which halves the work."""
-    if rung.values.size or rung.chi < LONE_CHI or questions.lattice.is_infinite:
-        return math.inf
-    return _lost(rung, questions)
+    """The error of a log norm from one chi, which halves the work."""
+    return _lost(rung, questions) if is_lone_norm(questions) and rung.chi >= LONE_CHI else math.inf
 
 
 def estimate(rungs: Sequence[Rung], questions: Questions) -> Reading:
@@ -139,10 +142,13 @@ def estimate(rungs: Sequence[Rung], questions: Questions) -> Reading:
     )
 
 
-def _single(contraction: Contraction, chi: int, rungs: Sequence[Rung], tolerance: float) -> bool:
-    """Whether a rung runs in single precision: twice as fast, and harmless while truncation loses much more."""
+def _single(contraction: Contraction, chi: int, rungs: Sequence[Rung], tolerance: float, blind: bool) -> bool:
+    """Whether a rung runs in single precision: twice as fast, and harmless while truncation loses much more.
+
+    A `blind` rung may be the last, and nothing is known yet of what it loses.
+    """
     precision = resources().precision
-    if precision != "auto" or tolerance < SINGLE_TOLERANCE or not contraction.gains_from_single(chi):
+    if precision != "auto" or blind or tolerance < SINGLE_TOLERANCE or not contraction.gains_from_single(chi):
         return precision == "single"
     return not rungs or rungs[-1].tail > SINGLE_AFTER_TAIL * contraction.kets.lattice.sites
 
@@ -156,7 +162,8 @@ def climb(
     rungs: list[Rung] = []
     for chi in chis:
         before = WarmStart(rungs[-1].chi, dict(boundaries) if finite else {}) if rungs else warm
-        rung = contraction.read(chi, boundaries, _single(contraction, chi, rungs, tolerance))
+        blind = not (rungs or boundaries) and is_lone_norm(contraction.questions)
+        rung = contraction.read(chi, boundaries, _single(contraction, chi, rungs, tolerance, blind))
         if rung.exact and rung.single and resources().precision == "auto":
             rung = contraction.read(chi, boundaries)
         rungs.append(rung)
