@@ -92,16 +92,22 @@ def test_a_norm_from_one_chi_covers_the_truth():
     assert min(ratios) >= 1 and np.median(ratios) < 100
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_a_norm_whose_entanglement_lies_far_from_the_middle_rows(seed):
+def entangled_at_one_edge(seed, strength):
     square, random = lattice("square", [10, 7]), np.random.default_rng(seed)
     tensors = [
-        random.normal(0, 0.5 if x < 2 else 1e-3, size=(2, *[2] * len(bonds)))
+        random.normal(0, strength if x < 2 else 1e-3, size=(2, *[2] * len(bonds)))
         for x, bonds in zip(square.coordinates[:, 0], square.incident)
     ]
     for own in tensors:
         own.flat[0] += 1
-    state = tnsim.peps_state(square, tensors, [np.ones(2)] * len(square.bonds))
-    found, exact = measure(state, contraction="boundary", tolerance=1e-3), measure(state, contraction="exact")
-    assert found.chi == 8
-    assert 1e-7 < abs(found["log_norm"].value - exact["log_norm"].value) < found["log_norm"].contraction_error
+    return tnsim.peps_state(square, tensors, [np.ones(2)] * len(square.bonds))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_norm_whose_entanglement_lies_far_from_the_middle_rows(seed):
+    state, keys = entangled_at_one_edge(seed, 1), {"contraction": "boundary", "tolerance": 1e-3}
+    truth = measure(state, contraction="exact")["log_norm"].value
+    for after in (None, measure(entangled_at_one_edge(seed + 10, 0.3), **keys)):
+        found = measure(state, after=after, **keys)
+        assert len(found.convergence) > 1
+        assert abs(found["log_norm"].value - truth) < found["log_norm"].contraction_error

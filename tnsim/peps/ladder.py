@@ -27,7 +27,7 @@ MARGINS, LEAST_SHARE = {1: (4.0,), 2: (3.0, 1.0)}, {1: 0.35, 2: 0.06}
 SLOWEST = 0.9  # the largest r
 LONE_CHI = 8  # from here on, a norm's error needs no earlier chi
 LOSS_MARGIN, TAIL_MARGIN, FAIR_SHARE = 6, 6, 0.25  # see `_lost`
-LOST_OVERLAP = 0.005, 0.25  # of a lost amplitude with the rest: the least that is believed, and the worst
+LOST_OVERLAP = 0.005, 0.25  # of a lost amplitude with the rest: the least that is believed, and if uneven
 TAIL_NOISE = 1e-15  # rounding in a Schmidt weight
 SCATTER = 0.5  # no single value counts as better than this share of the typical error
 
@@ -85,23 +85,33 @@ def is_lone_norm(questions: Questions) -> bool:
     return not (questions.bounds.size or questions.lattice.is_infinite)
 
 
+def _amplitude(rung: Rung, questions: Questions) -> float:
+    """The root of the tail, if that is more than rounding."""
+    return math.sqrt(rung.tail) * (rung.tail > TAIL_NOISE * rung.chi * questions.lattice.sites)
+
+
+def _is_uneven(rung: Rung, questions: Questions) -> bool:
+    """Whether the middle rows lose too little to speak for the rest."""
+    return _amplitude(rung, questions) > 0 and rung.middle_tail < FAIR_SHARE * rung.tail
+
+
 def _lost(rung: Rung, questions: Questions) -> float:
     """What truncation takes from a lone log norm.
 
     What one boundary loses meets what the other keeps, which the middle rows measure, and what the other loses, which
-    goes as the tail. Where those rows lose too little to speak for the rest, the first part is taken at its worst.
+    goes as the tail.
     """
     if not is_lone_norm(questions):
         return 0.0
-    sites = questions.lattice.sites
-    seen = max(rung.middle_loss - rung.single * SINGLE_LOG_NORM * sites / 2, 0)  # rounding has its own allowance
-    overlap = LOST_OVERLAP[rung.middle_tail < FAIR_SHARE * rung.tail] * (rung.tail > TAIL_NOISE * rung.chi * sites)
-    return max(LOSS_MARGIN * seen + TAIL_MARGIN * rung.tail, overlap * math.sqrt(rung.tail))
+    rounding = rung.single * SINGLE_LOG_NORM * questions.lattice.sites  # it has an allowance of its own
+    measured = LOSS_MARGIN * max(rung.middle_loss - rounding / 2, 0) + TAIL_MARGIN * rung.tail
+    return max(measured, LOST_OVERLAP[_is_uneven(rung, questions)] * _amplitude(rung, questions))
 
 
 def _alone(rung: Rung, questions: Questions) -> float:
-    """The error of a log norm from one chi, which halves the work."""
-    return _lost(rung, questions) if is_lone_norm(questions) and rung.chi >= LONE_CHI else math.inf
+    """The error of a log norm from one chi, which halves the work. Only the middle rows would show a poor fit."""
+    trusted = is_lone_norm(questions) and rung.chi >= LONE_CHI and not _is_uneven(rung, questions)
+    return _lost(rung, questions) if trusted else math.inf
 
 
 def estimate(rungs: Sequence[Rung], questions: Questions) -> Reading:

@@ -76,7 +76,7 @@ def make_strip(
 def seam_log_value(kets: Kets, rows: Rows, row: int, top: Boundary, bottom: Boundary) -> float:
     """Of the strip with no site in it, where the boundary past `row` meets the one from below."""
     sites, own = rows.sites[row], dict(zip(dict(rows.cut(row, DOWN)), top.tensors))
-    above = [(own[site],) if site in own else () for site in sites]
+    above: list[tuple[Tensor, ...]] = [(own[site],) if site in own else () for site in sites]
     below = arrivals(rows, row + 1, UP, bottom, sites)
     seam = Strip(kets, sites, above, [()] * len(sites), below, kets.constant(1), top.log_scale + bottom.log_scale)
     return seam.value({})[1]
