@@ -2,7 +2,7 @@
 """Time tnsim beside its peers, on the same inputs in one run, and check that the answers agree.
 
     python -m venv .venv-peers && .venv-peers/bin/pip install -r scripts/bench/peers.txt
-    python scripts/benchmark.py --peers .venv-peers/bin/python [-k TEXT] [--other] [--rounds N] [--device gpu]
+    python scripts/benchmark.py --peers .venv-peers/bin/python [-k REGEX] [--other] [--rounds N] [--device gpu]
 
 Each side runs in a process of its own, on one thread. A row is timed after a warm-up on the same shapes, unless it
 says that set-up is included. `--other` runs the same rows on other lattices and bond sizes.

@@ -121,21 +121,15 @@ def all_rows(other: bool, device: str) -> list[Row]:
     for lattice, bond_dim, accuracy in (
         [(square, 3, 1e-6), (("square", (7, 8)), 5, 3e-6), (hexagonal, 5, 1e-6)]
         if other
-        else [(square, 4, 3e-6), (square, 4, 1e-7), (hexagonal, 4, 1e-7)]
+        else [(square, 4, 3e-6), (square, 4, 1e-7), (hexagonal, 4, 1e-7), (("hexagonal", (5, 6)), 2, 1e-6)]
     ):
         add(f"boundary energy to {accuracy:.0e}", "boundary", 4, 2 * accuracy, *lattice, bond_dim, accuracy=accuracy)
     for size, bond_dim in [((4, 6), 3), ((3, 6), 4)] if other else [((5, 5), 2), ((4, 4), 4)]:
         add("exact energy with its path search", "exact_energy", 3, 1e-9, "hexagonal", size, bond_dim)
         add("exact norm, repeated", "exact_norm", 2, 1e-9, "hexagonal", size, bond_dim)
-    add(
-        "20 steps from bond size 1 with the norm at each, set-up included",
-        "growth",
-        5,
-        1e-3,
-        "hexagonal",
-        (5, 7) if other else (6, 6),
-        3 if other else 4,
-    )
+    for size, bond_dim in [((5, 7), 3), ((8, 7), 5)] if other else [((6, 6), 4), ((6, 5), 5)]:
+        name = "20 steps from bond size 1 with the norm at each, set-up included"
+        add(name, "growth", 5, 1e-3, "hexagonal", size, bond_dim)
     for lattice in (square, hexagonal):
         add("belief propagation to 1e-8", "beliefs", 5, 1e-6, *lattice, 4)
         add("belief propagation to 1e-8", "beliefs", 2, 1e-6, *lattice, 8)
