@@ -111,3 +111,33 @@ def test_a_norm_whose_entanglement_lies_far_from_the_middle_rows(seed):
         found = measure(state, after=after, **keys)
         assert len(found.convergence) > 1
         assert abs(found["log_norm"].value - truth) < found["log_norm"].contraction_error
+
+
+def test_a_norm_whose_boundaries_are_unlike():
+    """The rows of sparse tensors filter out most of a boundary, which magnifies what it lost before."""
+    cylinder, random, tensors = lattice("square", [5, 4], boundary="cylinder"), np.random.default_rng(867320), []
+    random.integers(cylinder.sites)
+    for bonds in cylinder.incident:
+        shape = (2,) * (1 + len(bonds))
+        tensors.append((random.normal(size=shape) + 1j * random.normal(size=shape)) * (random.random(shape) < 0.25))
+        tensors[-1].flat[0] = 1
+    state = tnsim.peps_state(cylinder, tensors, [np.ones(2)] * len(cylinder.bonds))
+    truth = measure(state, contraction="exact")["log_norm"].value
+    assert not measure(state, contraction="boundary", max_chi=12)["log_norm"].contraction_converged
+    assert measure(state, contraction="boundary")["log_norm"].value == pytest.approx(truth, abs=1e-9)
+
+
+def test_orthogonal_states_have_a_converged_fidelity_of_zero():
+    model = hamiltonian(lattice("square", [5, 5]), "heisenberg")
+    with warnings.catch_warnings(action="ignore"):
+        state = evolve(start_state(model, "neel"), model, "real_time", time=0.2, dt=0.1, bond_dim=3).state
+    found = tnsim.fidelity(state, tnsim.apply_gate(state, "x", [0]), contraction="boundary", max_chi=16)
+    assert found.contraction_converged and found.value + found.contraction_error < 1e-9
+
+
+def test_a_norm_alone_needs_no_more_memory_than_an_energy():
+    model = hamiltonian(lattice("square", [10, 10]), "heisenberg")
+    with warnings.catch_warnings(action="ignore"):
+        state = evolve(start_state(model, "neel"), model, time=0.3, dt=0.1, bond_dim=3).state
+    with tnsim.using(memory="750 kB", threads=1):
+        assert measure(state).chi == measure(state, model).chi == 4

@@ -150,12 +150,13 @@ class _Choice:
 
     def chis(self, boundary: Contraction, first: int) -> tuple[list[int], list[int]]:
         """The chis to climb, and those of them that fit the memory budget."""
-        spec, first = self.spec, max(first, LONE_CHI * is_lone_norm(self.survey.questions))
+        spec, budget, threads = self.spec, float(resources().memory), resources().threads
+        if is_lone_norm(self.survey.questions) and boundary.memory(LONE_CHI, threads) <= budget:
+            first = max(first, LONE_CHI)
         chis = chis_up_to(spec.chi) if spec.chi else growing_chis(first, spec.max_chi or MAX_CHI)
         if not (spec.chi or spec.max_chi):
             affordable = bisect.bisect(chis, LAST_EFFORT, key=lambda chi: boundary.work(chi) * (chi > ALWAYS_CHI))
             chis = chis[: affordable or 2]
-        budget, threads = float(resources().memory), resources().threads
         fitting = chis[: bisect.bisect(chis, budget, key=lambda chi: boundary.memory(chi, threads))]
         if (not fitting or (spec.chi and fitting != chis)) and not self.exact_within(AFFORDABLE):
             chi = spec.chi or chis[0]

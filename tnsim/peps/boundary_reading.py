@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -22,6 +22,15 @@ from tnsim.peps.strips import Query, Reply, Strip, make_strip, read_strips, seam
 Boundaries = dict[tuple[int, int, int], Boundary]  # by direction, way and the row just passed
 
 
+@dataclass(frozen=True)
+class Middle:
+    """What truncation does at the two middle rows, scaled up to all the rows."""
+
+    loss: float  # the change in the log norm
+    tail: float
+    sine: float  # of the angle between the two boundaries that meet there
+
+
 @dataclass(frozen=True, eq=False)
 class Rung:
     """The answers at one chi."""
@@ -34,9 +43,7 @@ class Rung:
     single: bool  # in single precision
     drift: float = 0.0  # how far an iteration may be from its limit
     correlation_length: Callable[[], float] | None = None
-    # For a finite norm alone, if all rows were like the middle two: the change that truncation makes, and the tail.
-    middle_loss: float = 0.0
-    middle_tail: float = 0.0
+    middle: Middle | None = None  # for a finite norm with no other value
 
 
 class BoundaryContraction(BoundaryCosts):
@@ -112,17 +119,18 @@ class BoundaryContraction(BoundaryCosts):
         parts = self.answers(chi, boundaries, kets)
         log_norms, values = np.array([part.log_norm for part in parts]), joined(parts).values(self.questions)
         tail, exact = sum(own.tail for own in boundaries.values()), all(own.exact for own in boundaries.values())
-        rung = Rung(chi, log_norms, values, tail, exact, single)
-        return rung if exact or values.size else self._with_middle(rung, kets, boundaries)
+        middle = None if exact or values.size else self._middle(kets, boundaries, log_norms)
+        return Rung(chi, log_norms, values, tail, exact, single, middle=middle)
 
-    def _with_middle(self, rung: Rung, kets: Kets, boundaries: Boundaries) -> Rung:
+    def _middle(self, kets: Kets, boundaries: Boundaries, log_norms: np.ndarray) -> Middle:
         """Each of the two middle strips differs from the seam between them by one row's truncation."""
         rows = self.directions[0]
         row, pairs = len(rows) // 2 - 1, len(rows) / 2
         top, bottom = boundaries[0, DOWN, row], boundaries[0, UP, row + 1]
-        log_norm = kets.log_scale + seam_log_value(kets, rows, row, top, bottom) / 2
-        loss = float(np.abs(rung.log_norms - log_norm).sum())
-        return replace(rung, middle_loss=pairs * loss, middle_tail=pairs * (top.tail + bottom.tail))
+        log_value = seam_log_value(kets, rows, row, top, bottom)
+        loss = float(np.abs(log_norms - kets.log_scale - log_value / 2).sum())
+        log_cosine = min(log_value - top.log_scale - bottom.log_scale, 0)
+        return Middle(pairs * loss, pairs * (top.tail + bottom.tail), math.sqrt(-math.expm1(2 * log_cosine)))
 
     def _answer(self, kets: Kets, tasks: list[Task], chi: int, boundaries: Boundaries) -> list[Answers]:
         def past(task: Task, way: int, row: int) -> Boundary:

@@ -27,7 +27,7 @@ MARGINS, LEAST_SHARE = {1: (4.0,), 2: (3.0, 1.0)}, {1: 0.35, 2: 0.06}
 SLOWEST = 0.9  # the largest r
 LONE_CHI = 8  # from here on, a norm's error needs no earlier chi
 LOSS_MARGIN, TAIL_MARGIN, FAIR_SHARE = 6, 6, 0.25  # see `_lost`
-LOST_OVERLAP = 0.005, 0.25  # of a lost amplitude with the rest: the least that is believed, and if uneven
+LOST_OVERLAP = 0.25  # of a lost amplitude with an unlike boundary; it was less in about 99% of trials
 TAIL_NOISE = 1e-15  # rounding in a Schmidt weight
 SCATTER = 0.5  # no single value counts as better than this share of the typical error
 
@@ -90,28 +90,30 @@ def _amplitude(rung: Rung, questions: Questions) -> float:
     return math.sqrt(rung.tail) * (rung.tail > TAIL_NOISE * rung.chi * questions.lattice.sites)
 
 
-def _is_uneven(rung: Rung, questions: Questions) -> bool:
-    """Whether the middle rows lose too little to speak for the rest."""
-    return _amplitude(rung, questions) > 0 and rung.middle_tail < FAIR_SHARE * rung.tail
+def _is_even(rung: Rung, questions: Questions) -> bool:
+    """Whether the middle rows were looked at, and lose enough to speak for the rest."""
+    return rung.middle is not None and (rung.middle.tail >= FAIR_SHARE * rung.tail or not _amplitude(rung, questions))
 
 
 def _lost(rung: Rung, questions: Questions) -> float:
     """What truncation takes from a lone log norm.
 
     What one boundary loses meets what the other keeps, which the middle rows measure, and what the other loses, which
-    goes as the tail.
+    goes as the tail. The less alike the two are, the more of a lost amplitude can count in the rows not measured.
     """
-    if not is_lone_norm(questions):
+    if rung.middle is None:
         return 0.0
     rounding = rung.single * SINGLE_LOG_NORM * questions.lattice.sites  # it has an allowance of its own
-    measured = LOSS_MARGIN * max(rung.middle_loss - rounding / 2, 0) + TAIL_MARGIN * rung.tail
-    return max(measured, LOST_OVERLAP[_is_uneven(rung, questions)] * _amplitude(rung, questions))
+    loss = max(rung.middle.loss - rounding / 2, 0)
+    # The margin is on the relative change of the norm itself, since a vanishing overlap's logarithm is only noise.
+    measured = loss + math.log1p((1 - LOSS_MARGIN) * math.expm1(-loss)) + TAIL_MARGIN * rung.tail
+    sine = rung.middle.sine if _is_even(rung, questions) else 1
+    return max(measured, LOST_OVERLAP * sine * _amplitude(rung, questions))
 
 
 def _alone(rung: Rung, questions: Questions) -> float:
-    """The error of a log norm from one chi, which halves the work. Only the middle rows would show a poor fit."""
-    trusted = is_lone_norm(questions) and rung.chi >= LONE_CHI and not _is_uneven(rung, questions)
-    return _lost(rung, questions) if trusted else math.inf
+    """The error of a log norm from one chi, which halves the work."""
+    return _lost(rung, questions) if rung.chi >= LONE_CHI and _is_even(rung, questions) else math.inf
 
 
 def estimate(rungs: Sequence[Rung], questions: Questions) -> Reading:
