@@ -1,4 +1,6 @@
 import math
+import subprocess
+import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -95,6 +97,21 @@ def test_a_plan_is_found_once_for_each_shape(monkeypatch):
     monkeypatch.setattr(paths, "grow_tree", None)
     renamed = [t.rename({leg: f"bond {leg}" for leg in t.legs}) for t in grid(4, 5, seed=1)]
     assert contract(*renamed).item() > 0
+
+
+@pytest.mark.process
+def test_the_search_does_not_depend_on_cotengrust(tmp_path):
+    names = "optimize_greedy = optimize_optimal = optimize_random_greedy_track_flops"
+    (tmp_path / "cotengrust.py").write_text(f"{names} = lambda *_, **keys: exit('cotengrust was called')")
+    script = """
+import tnsim
+lattice = tnsim.lattice("hexagonal", [4, 4])
+with tnsim.using(device="cpu", memory="8 MiB"):
+    state = tnsim.start_state(lattice, "random", bond_dim=4)
+    print(tnsim.measure(state, tnsim.hamiltonian(lattice, "heisenberg"), contraction="exact")["energy"].converged)
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("True\n", "")
 
 
 def test_a_given_path_is_used_and_checked():

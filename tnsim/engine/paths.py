@@ -1,7 +1,8 @@
 """The order in which a network is contracted, what that costs, and the legs to slice so that it fits.
 
 A network here is only shapes: the legs of each tensor, by number, and the size of each leg. Searches use a seed
-and a count of trials, never a clock, so the same network always gets the same path.
+and a count of trials, never a clock, so the same network always gets the same path. For that reason too they do
+without cotengrust (`accel=False`), which cotengra would take if it is installed, and which refuses numbered legs.
 """
 
 import functools
@@ -118,10 +119,12 @@ def _problem(network: Network) -> tuple[tuple[Order, ...], Order, dict[int, int]
 def _polished(tree: Tree) -> Tree:
     """Reorder the costliest branches, a few at a time, in the best way."""
     from cotengra import ContractionTree
+    from cotengra.pathfinders.path_basic import OptimalOptimizer
 
     stop_if_asked()
-    polished = ContractionTree.from_path(*_problem(tree.network), ssa_path=tree.path)
-    polished.subtree_reconfigure(minimize=f"combo-{TRAFFIC}", maxiter=min(len(tree.path), 64), seed=0, inplace=True)
+    polished, cost = ContractionTree.from_path(*_problem(tree.network), ssa_path=tree.path), f"combo-{TRAFFIC}"
+    best = OptimalOptimizer(minimize=cost, accel=False)
+    polished.subtree_reconfigure(minimize=cost, optimize=best, maxiter=min(len(tree.path), 64), seed=0, inplace=True)
     return min(tree, grow_tree(tree.network, _pairs(polished.get_ssa_path(), len(tree.path) + 1)), key=Tree.work)
 
 
@@ -161,8 +164,8 @@ def find_tree(network: Network, hints: tuple[Order, ...] = (), uses: float = 1, 
         stop_if_asked()
         if not worth(trials * count * SEARCH_WORK):
             break
-        steps = RandomGreedyOptimizer(max_repeats=trials, seed=trials, parallel=False).ssa_path(*_problem(network))
-        best = min(best, grow_tree(network, _pairs(steps, count)), key=Tree.work)
+        search = RandomGreedyOptimizer(max_repeats=trials, seed=trials, parallel=False, accel=False)
+        best = min(best, grow_tree(network, _pairs(search.ssa_path(*_problem(network)), count)), key=Tree.work)
     for seed in range(ANNEALINGS):
         best = _annealed(best, seed) if worth((seed + 1) * count * ANNEAL_WORK) else best
     return _polished(best) if worth(min(count, 64) * POLISH_WORK) else best
