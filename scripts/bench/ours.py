@@ -20,9 +20,9 @@ def _costs(work):
     """Peak memory, and the floating-point operations of the engine's products."""
     counts, multiply = [], contraction.multiply
 
-    def counted(product, a, b):
+    def counted(xp, product, a, b):
         counts.append(2 * math.prod(product.shape) * a.shape[-1])
-        return multiply(product, a, b)
+        return multiply(xp, product, a, b)
 
     with mock.patch.object(contraction, "multiply", counted):
         work()

@@ -1,8 +1,7 @@
-"""Where arrays live. All that differs between NumPy and CuPy is in this file."""
+"""Where arrays live. All that differs between NumPy and CuPy is in this file and in gpu.py."""
 
 import contextlib
 import functools
-import os
 import types
 import warnings
 from collections.abc import Callable, Sequence
@@ -48,7 +47,7 @@ class Device:
     namespace: Any
     to_host: Callable[[Array], np.ndarray]
     qr_r: Callable[[Array], Array]  # the triangular factor alone
-    svd: Callable[[Array], tuple[Array, Array, Array]]
+    svd: Callable[[Array], Sequence[Array]]
     rearrange: Callable[[Any, Array, Move], Array] = _rearrange  # given the namespace
     multiply_into: Callable[[Array, Array, Array], Any] = _multiply_into
     move: Callable[[Array, Sequence[tuple[View, View]]], Array] | None = None  # where small copies are cheap
@@ -166,24 +165,9 @@ CPU = Device(
 
 @functools.cache
 def _gpu() -> Device:
-    import cupy
-    import cupyx
-    from array_api_compat import cupy as xp
+    from tnsim.engine.gpu import open_gpu
 
-    cupy.cuda.Device(int(os.environ.get(GPU_NUMBER, 0)) % cupy.cuda.runtime.getDeviceCount()).use()
-    # A visible device proves little: run a kernel, cuBLAS and cuSOLVER.
-    probe = cupy.eye(2) + 1
-    float(cupy.linalg.eigvalsh(probe @ probe)[0])
-    return Device(
-        name="gpu",
-        namespace=xp,
-        to_host=cupy.asnumpy,
-        qr_r=functools.partial(cupy.linalg.qr, mode="r"),
-        svd=functools.partial(cupy.linalg.svd, full_matrices=False),
-        checked=functools.partial(cupyx.errstate, linalg="raise"),
-        memory=int(cupy.cuda.Device().mem_info[1]),
-        count=cupy.cuda.runtime.getDeviceCount(),
-    )
+    return open_gpu()
 
 
 def find_device(name: str) -> Device:
