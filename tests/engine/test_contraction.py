@@ -106,7 +106,7 @@ def test_the_search_does_not_depend_on_cotengrust(tmp_path):
     script = """
 import tnsim
 lattice = tnsim.lattice("hexagonal", [4, 4])
-with tnsim.using(device="cpu", memory="64 MiB"):
+with tnsim.using(device="cpu", memory="8 MiB"):
     state = tnsim.start_state(lattice, "random", bond_dim=4)
     print(tnsim.measure(state, tnsim.hamiltonian(lattice, "heisenberg"), contraction="exact")["energy"].value)
 """
