@@ -15,11 +15,12 @@ import re
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 
+import tnsim
+from bench.ours import product_rate
 from bench.rows import Row, all_rows
 
 HERE = Path(__file__).parent
@@ -47,7 +48,8 @@ def run_row(row: Row, peers: str, options) -> tuple[dict, dict, dict | None]:
     ours, theirs, both = [], [], []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        own = peer = row.prepare(folder) | {"device": options.device}
+        with tnsim.using(device=options.device):
+            own = peer = row.prepare(folder) | {"device": options.device}
         for _ in range(options.rounds):
             ours.append(run_side(sys.executable, "ours", row, folder, **own))
             theirs.append(run_side(peers, row.peer, row, folder, **peer | ours[0].get("told", {})))
@@ -55,19 +57,6 @@ def run_row(row: Row, peers: str, options) -> tuple[dict, dict, dict | None]:
             if not options.one_core and ours[0]["seconds"] > 0.02 and options.device == "cpu":
                 both.append(run_side(sys.executable, "ours", row, folder, 2, **own))
     return tuple(min(runs, key=lambda run: run["seconds"], default=None) for runs in (ours, theirs, both))
-
-
-def product_rate() -> float:
-    """GFLOP/s of a large float64 matrix product on one thread."""
-    from threadpoolctl import threadpool_limits
-
-    matrix, times = np.ones((1500, 1500)), []
-    with threadpool_limits(1):
-        for _ in range(3):
-            began = time.perf_counter()
-            matrix @ matrix
-            times.append(time.perf_counter() - began)
-    return 2 * 1500**3 / min(times) / 1e9
 
 
 def main() -> int:
@@ -79,8 +68,10 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=1, help="run each row this often, and keep each side's best")
     parser.add_argument("--device", default="cpu", choices=["cpu", "gpu"])
     options = parser.parse_args()
-    peers, rate, failed = os.path.abspath(options.peers), product_rate(), False
-    print(f"One thread multiplies float64 matrices at {rate:.0f} GFLOP/s.\n")
+    peers, rate, failed = os.path.abspath(options.peers), product_rate(options.device), False
+    print(
+        f"{'One thread' if options.device == 'cpu' else 'The GPU'} multiplies float64 matrices at {rate:.0f} GFLOP/s.\n"
+    )
     print("| work | peer | tnsim | ratio | at least | peak MiB, peer / tnsim | two cores | share of rate | notes |")
     print("|---" * 9 + "|")
     for row in all_rows(options.other, options.device):
@@ -102,7 +93,7 @@ def main() -> int:
             " / ".join(f"{side['peak'] / 2**20:.1f}" if side["peak"] else "?" for side in (theirs, ours)),
             f"{ours['seconds'] / both['seconds']:.1f}x" if both else "",
             f"{ours['flops'] / ours['seconds'] / 1e9 / rate:.0%}"
-            if ours["seconds"] > 0.02 and options.device == "cpu" and ours["flops"] > 1e8
+            if ours["seconds"] > 0.02 and ours["flops"] > 1e8
             else "",
             "; ".join(filter(None, notes)),
         ]

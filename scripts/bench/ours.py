@@ -6,18 +6,28 @@ import time
 from dataclasses import replace
 from unittest import mock
 
+import numpy as np
+
 import tnsim
 from bench.rows import bench_lattice
 from bench.side import ANGLES, DT, STEPS, best, least_chi, once, peak, serve
-from tnsim.engine import contraction
+from tnsim.engine import blas_threads, contraction
 from tnsim.peps.beliefs import balanced, propagate
 from tnsim.peps.kets import kets_of
 from tnsim.peps.packed import absorbed, pack, pack_kets
 from tnsim.peps.stepper import PepsStepper, spectra
 
 
-def _costs(work):
-    """Peak memory, and the floating-point operations of the engine's products."""
+def product_rate(device):
+    """GFLOP/s of a large float64 matrix product, on one thread or on the GPU."""
+    size = 1500 if device == "cpu" else 8192
+    with tnsim.using(device=device) as resources, blas_threads(1):
+        matrix = resources.device.put(np.random.default_rng(0).normal(size=(size, size)))
+        return 2 * size**3 / best(lambda: float((matrix @ matrix)[0, 0]), 0.5)["seconds"] / 1e9
+
+
+def flops(work):
+    """The floating-point operations of the engine's products."""
     counts, multiply = [], contraction.multiply
 
     def counted(xp, product, a, b):
@@ -26,7 +36,11 @@ def _costs(work):
 
     with mock.patch.object(contraction, "multiply", counted):
         work()
-    return {"flops": sum(counts), "peak": peak(work)}
+    return sum(counts)
+
+
+def _costs(work):
+    return {"flops": flops(work), "peak": peak(work)}
 
 
 def _setting(request, inputs):
@@ -82,6 +96,8 @@ def exact_norm(request, inputs):
         mantissa, log_scale = network.scaled(*[t for pair in replace(kets).pairs for t in pair])  # new bras each time
         return kets.log_scale + (log_scale + math.log(mantissa.item())) / 2
 
+    if network.sliced:
+        return best(log_norm) | _costs(log_norm) | {"note": f"tnsim in {math.prod(network.sliced.values())} slices"}
     first = tnsim.measure(state, contraction="exact")
     whole = best(lambda: tnsim.measure(state, contraction="exact", after=first)["log_norm"].value)["seconds"]
     return best(log_norm) | _costs(log_norm) | {"note": f"`measure` takes {whole:.2g} s"}
@@ -190,7 +206,8 @@ def minimise(request, inputs):
 
 def _using(job):
     def run(request, inputs):
-        with tnsim.using(device=request.device, threads=request.threads):
+        limits = {key: getattr(request, key, None) for key in ("device", "memory", "threads", "precision")}
+        with tnsim.using(**limits):
             return job(request, inputs)
 
     return run

@@ -41,16 +41,15 @@ def heisenberg_state(kind: str, size: tuple[int, int], bond_dim: int):
 
 
 @functools.cache
-def reference_energy(kind: str, size: tuple[int, int], bond_dim: int) -> float:
+def reference_energy(kind: str, size: tuple[int, int], bond_dim: int, tolerance: float) -> float:
     state = heisenberg_state(kind, size, bond_dim)
-    return tnsim.measure(
-        state, tnsim.hamiltonian(state.lattice, "heisenberg"), tolerance=3e-8 if " " not in kind else 3e-7
-    )["energy_per_site"].value
+    return tnsim.measure(state, tnsim.hamiltonian(state.lattice, "heisenberg"), tolerance=tolerance)[
+        "energy_per_site"
+    ].value
 
 
-def write_inputs(
-    folder: Path, kind: str, size: tuple[int, int], bond_dim: int, reference: bool = False, stored: bool = True
-) -> dict:
+def write_inputs(folder: Path, kind: str, size: tuple[int, int], bond_dim: int, tolerance: float, stored: bool) -> dict:
+    """With a `tolerance`, it also finds the energy that both sides must come near."""
     state = heisenberg_state(kind, size, bond_dim * stored or 1)
     lattice, (tensors, weights) = state.lattice, state.arrays()
     arrays = {f"tensor{n}": array for n, array in enumerate(tensors)} | {
@@ -64,19 +63,20 @@ def write_inputs(
     }
     np.savez(folder / "state.npz", **arrays, **geometry)
     settings = {"kind": kind, "size": size, "bond_dim": bond_dim}
-    return settings | ({"reference": reference_energy(kind, size, bond_dim)} if reference else {})
+    return settings | ({"reference": reference_energy(kind, size, bond_dim, tolerance)} if tolerance else {})
 
 
 def all_rows(other: bool, device: str) -> list[Row]:
     rows = []
 
     def add(name, job, target, agree, kind, size, bond_dim, peer="with_quimb", **settings):
+        finest = 1e-7 if device == "cpu" and not kind.startswith("infinite") else 1  # these rows share a reference
         prepare = functools.partial(
             write_inputs,
             kind=kind,
             size=size,
             bond_dim=bond_dim,
-            reference="accuracy" in settings,
+            tolerance=0.3 * min(settings.get("accuracy", 0), finest),
             stored=job not in FROM_SCRATCH,
         )
         rows.append(
@@ -95,20 +95,12 @@ def all_rows(other: bool, device: str) -> list[Row]:
     if device == "gpu":
         for bond_dim in (4, 6, 8):
             add("simple update sweep", "simple_update", 20, 1e-6, "square", (32, 32), bond_dim)
-        for bond_dim in (6, 8):
-            add("boundary energy to 1e-6", "boundary", 3, 2e-6, *square, bond_dim, accuracy=1e-6)
-            add(
-                "CTMRG energy to 1e-06",
-                "infinite",
-                2,
-                2e-6,
-                "infinite square",
-                (2, 2),
-                bond_dim,
-                "with_acetn",
-                accuracy=1e-6,
-            )
-        add("exact norm, repeated", "exact_norm", 1, 1e-9, "hexagonal", (6, 6), 4)
+        for bond_dim, accuracy in ((6, 1e-6), (8, 3e-6)):
+            keys = {"accuracy": accuracy, "first_chi": 4 * bond_dim, "precision": "double"}
+            add(f"boundary energy to {accuracy:.0e}", "boundary", 3, 2 * accuracy, "square", (8, 8), bond_dim, **keys)
+            infinite = "infinite square", (2, 2), bond_dim, "with_acetn"
+            add(f"CTMRG energy to {accuracy:.0e}", "infinite", 2, 2 * accuracy, *infinite, **keys)
+        add("exact norm within 256 MiB, repeated", "exact_norm", 1, 1e-9, "hexagonal", (6, 6), 4, memory=2**28)
         return rows
 
     for lattice, sizes in (

@@ -43,7 +43,9 @@ def best(work, seconds=2.0):
 
 
 def peak(work):
-    """The most host memory that a call allocates."""
+    """The most memory that a call allocates. The gauge does not see a GPU's."""
+    if "cupy" in sys.modules:
+        return 0
     tracemalloc.start()
     work()
     size = tracemalloc.get_traced_memory()[1]
@@ -51,8 +53,9 @@ def peak(work):
     return size
 
 
-def least_chi(energy, request, chis=CHIS):
+def least_chi(energy, request, low=0, high=CHIS[-1]):
     """The first chi that reaches the accuracy asked for."""
+    chis = [chi for chi in CHIS if max(low, getattr(request, "first_chi", 0)) <= chi <= high]
     return next((chi for chi in chis if abs(energy(chi) - request.reference) <= request.accuracy), None)
 
 

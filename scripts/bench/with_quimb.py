@@ -107,9 +107,8 @@ def boundary(request, inputs):
         found = []
         for method in ("sdcr", "src"):
             # A method that needs a much larger chi than the best so far cannot win.
-            known = found and found[0][1][0]
-            chis = [chi for chi in CHIS if chi >= 6 and (not known or known / 1.3 <= chi <= known * 1.2)]
-            chi = least_chi(lambda chi, method=method: energy(chi, method, "envs"), request, chis)
+            limits = (max(6, found[0][1][0] / 1.3), found[0][1][0] * 1.2) if found else (6,)
+            chi = least_chi(lambda chi, method=method: energy(chi, method, "envs"), request, *limits)
             for way in [(chi, method, route) for route in ("envs", "boundary")] if chi else ():
                 found.append((best(lambda way=way: energy(*way), 0)["seconds"], way))
         return min(found)[1]
@@ -141,13 +140,18 @@ def exact_energy(request, inputs):
 
 def exact_norm(request, inputs):
     network = _network(inputs, _mover(request), 0.5)
-    search = cotengra.HyperOptimizer(minimize="combo", max_repeats=32, reconf_opts={}, parallel=False)
+    # With a budget, one intermediate may take half of it.
+    slicing = {"slicing_reconf_opts": {"target_size": request.memory // 16}} if hasattr(request, "memory") else {}
+    search = cotengra.HyperOptimizer(
+        minimize="combo", max_repeats=32, reconf_opts={}, parallel=bool(slicing), **slicing
+    )
     tree = network.make_norm().contraction_tree(optimize=search, output_inds=())
 
     def log_norm():
         return math.log(float(network.make_norm().contract(all, optimize=tree, output_inds=()))) / 2
 
-    return best(log_norm) | {"peak": peak(log_norm), "note": "quimb with a stored tree"}
+    note = "quimb with a stored tree" + f", in {tree.nslices} slices" * bool(slicing)
+    return best(log_norm) | {"peak": peak(log_norm), "note": note}
 
 
 def growth(request, inputs):
