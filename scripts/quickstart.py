@@ -23,8 +23,8 @@ def main() -> None:
     task, *more = sys.argv[1:] or [""]
     if task not in ("example", "test", "lint"):
         sys.exit(__doc__)
-    if sys.version_info < (3, 11):  # noqa: UP036
-        sys.exit("tnsim needs Python 3.11 or later.")
+    if sys.version_info < (3, 14):  # noqa: UP036
+        sys.exit("tnsim needs Python 3.14 or later.")
     if not any(TOOLS.glob("pip*")):
         venv.create(TOOLS.parent, with_pip=True)
     call("python", "-m", "pip", "install", "--quiet", "--editable", "." if task == "example" else f".[{task}]")

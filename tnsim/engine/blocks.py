@@ -47,13 +47,13 @@ class BlockTensor(Tensor):
     def charges(self, leg: Leg) -> np.ndarray:
         return charges_of(self.form.axes[self.legs.index(leg)])
 
-    def like(self, data: Array, legs: Legs | None = None) -> "BlockTensor":
+    def like(self, data: Array, legs: Legs | None = None) -> BlockTensor:
         return BlockTensor(data, self.legs if legs is None else legs, self.device, self.form)
 
-    def rename(self, names: Mapping[Any, Leg]) -> "BlockTensor":
+    def rename(self, names: Mapping[Any, Leg]) -> BlockTensor:
         return BlockTensor(self.data, tuple(map(names.get, self.legs, self.legs)), self.device, self.form)
 
-    def conj(self) -> "BlockTensor":
+    def conj(self) -> BlockTensor:
         data, form = self.device.xp.conj(self.data) if self.is_complex else self.data, self.form
         return BlockTensor(data, self.legs, self.device, Form(tuple(map(opposite, form.axes)), form.rows))
 
@@ -63,7 +63,7 @@ class BlockTensor(Tensor):
         array.reshape(-1)[dense_places(self.form)] = entries
         return array if legs is None else array.transpose([self.legs.index(leg) for leg in legs])
 
-    def arranged(self, legs: Legs, rows: int = 1) -> "BlockTensor":
+    def arranged(self, legs: Legs, rows: int = 1) -> BlockTensor:
         if legs == self.legs and rows == self.form.rows:
             return self
         order = tuple(map(self.legs.index, legs))
@@ -86,7 +86,7 @@ class BlockTensor(Tensor):
             return self.device.xp.take(other.data, leg_values(self.form, self.legs.index(leg), self.device))
         return super()._operand(other)
 
-    def contracted(self, other: "BlockTensor") -> "BlockTensor":
+    def contracted(self, other: BlockTensor) -> BlockTensor:
         (plan, legs), xp = _plan(self.legs, other.legs, self.form, other.form), self.device.xp
         a, b = (
             t._moved(*own.moved) if own.moved else t.data

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,8 +18,8 @@ from tnsim.errors import InputError
 GPU_NUMBER = "TNSIM_GPU"  # an environment variable: which of the visible GPUs this process takes
 LONG_COPY = 2048  # entries
 
-Array: TypeAlias = Any  # an array of the device's namespace
-View: TypeAlias = tuple[tuple[int, ...], int, tuple[int, ...]]  # into a flat array: a shape, a start and strides
+type Array = Any  # an array of the device's namespace
+type View = tuple[tuple[int, ...], int, tuple[int, ...]]  # into a flat array: a shape, a start and strides
 
 
 class Move(NamedTuple):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
@@ -18,9 +18,6 @@ from tnsim.engine.device import CPU, Device, find_device
 from tnsim.engine.tape import current_tape
 from tnsim.errors import StoppedError
 from tnsim.inputs.values import byte_count, one_of, whole_number
-
-A = TypeVar("A")
-B = TypeVar("B")
 
 PRECISIONS = ("auto", "single", "double")
 MEMORY_SHARE = 0.6  # of the machine's or the card's memory, when no budget is given
@@ -38,7 +35,7 @@ class Resources:
 
 def allowed_cores() -> int:
     """The cores of this process's allocation, not of the node."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return os.process_cpu_count() or 1
 
 
 @functools.cache
@@ -143,7 +140,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)  # a forked child has the pool but not its threads
 
 
-def parallel_map(function: Callable[[A], B], items: Iterable[A], worth_threads: bool = True) -> list[B]:
+def parallel_map[A, B](function: Callable[[A], B], items: Iterable[A], worth_threads: bool = True) -> list[B]:
     """`function` on each of some independent items, in order. Call it under `blas_threads(1)`.
 
     Small arrays hold Python's lock for most of their time, so the caller says whether threads are worth it.

@@ -12,7 +12,7 @@ import threading
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,6 @@ from tnsim.engine.device import Array, Device
 from tnsim.engine.layout import Order
 from tnsim.errors import InputError
 
-T = TypeVar("T")
 Axis = bytes  # a leg's charges, as int64: bytes hash and compare quickly
 
 CACHE_BYTES, CACHE_TABLES = 2**27, 8  # the cache holds this much, or this many of its largest tables
@@ -54,7 +53,7 @@ _held = {"bytes": 0.0, "largest": 0.0}
 _lock = threading.Lock()
 
 
-def _remembered(function: Callable[..., tuple[T, int]]) -> Callable[..., T]:
+def _remembered[T](function: Callable[..., tuple[T, int]]) -> Callable[..., T]:
     """A cache that is limited by size. The function returns a table and the number of its entries."""
 
     @functools.wraps(function)

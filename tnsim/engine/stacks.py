@@ -3,7 +3,6 @@
 import itertools
 import json
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TypeVar
 
 import numpy as np
 
@@ -13,8 +12,6 @@ from tnsim.engine.limits import parallel_map, stop_if_asked
 from tnsim.engine.sectors import Form, axis_of, charges_of
 from tnsim.engine.tape import plain, record
 from tnsim.engine.tensors import STACK, Leg, Legs, Tensor, resize, select, tensor
-
-K = TypeVar("K")
 
 
 def stack(tensors: Sequence[Tensor], leg: Leg = STACK) -> Tensor:
@@ -81,7 +78,7 @@ def by_shape(shapes: Sequence[Hashable]) -> list[list[int]]:
     return list(groups.values())
 
 
-def map_stacked(
+def map_stacked[K](
     function: Callable[..., Sequence[Tensor]], jobs: Mapping[K, Sequence[Tensor]], bytes_each: int, threaded: bool
 ) -> dict[K, tuple[Tensor, ...]]:
     """`function` on the tensors of each job. Jobs with the same legs and sizes go through it together, as stacks."""

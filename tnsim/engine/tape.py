@@ -45,7 +45,7 @@ class Tape:
     size: int = 0
     memo: dict[Any, Any] = field(default_factory=dict)  # traced results that callers may want again
 
-    def trace(self, value: Any) -> "Traced":
+    def trace(self, value: Any) -> Traced:
         self.types.append(value.dtype)
         return Traced(value, len(self.types) - 1, self)
 
@@ -60,7 +60,7 @@ class Tape:
                 "to hold its inputs. Raise the memory budget, or differentiate fewer or smaller steps."
             )
 
-    def gradients(self, result: "Traced", leaves: Sequence["Traced"], poll: Callable[[], None]) -> list[Any]:
+    def gradients(self, result: Traced, leaves: Sequence[Traced], poll: Callable[[], None]) -> list[Any]:
         xp = self.device.namespace
         found = {result.number: xp.ones_like(result.value)}
         self.held.clear()
@@ -117,7 +117,7 @@ def record(inputs: Sequence[Any], outputs: Sequence[Any], back: Back, needs: Seq
 
 
 def _through(name: str, reflected: bool = False) -> Callable[..., Any]:
-    def method(self: "Traced", *others: Any) -> Any:
+    def method(self: Traced, *others: Any) -> Any:
         device = self.tape.device
         if others and hasattr(others[0], "legs"):
             return NotImplemented
@@ -154,7 +154,7 @@ class Traced:
     __lt__, __le__, __gt__, __ge__ = map(_compared, (operator.lt, operator.le, operator.gt, operator.ge))
     __eq__, __ne__ = map(_compared, (operator.eq, operator.ne))
 
-    def sum(self, axis: int | None = None) -> "Traced":
+    def sum(self, axis: int | None = None) -> Traced:
         return self.tape.device.traced.sum(self, None if axis is None else (axis % self.ndim,))
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **keys: Any) -> Any:
@@ -170,13 +170,13 @@ class Traced:
     def host(self) -> Any:
         return self.tape.device.to_host(self.value)
 
-    def __getitem__(self, index: Any) -> "Traced":
+    def __getitem__(self, index: Any) -> Traced:
         return self.tape.device.traced.getitem(self, index)
 
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __iter__(self) -> Iterator["Traced"]:
+    def __iter__(self) -> Iterator[Traced]:
         return (self[number] for number in range(len(self)))
 
     def __bool__(self) -> bool:

@@ -7,7 +7,7 @@ No primitive alters its inputs.
 import functools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -16,9 +16,9 @@ from tnsim.engine.limits import resources
 from tnsim.engine.tape import Traced, plain
 from tnsim.errors import InputError, NumericalError
 
-Leg: TypeAlias = Hashable
-Legs: TypeAlias = tuple[Leg, ...]
-Shape: TypeAlias = tuple[int, ...]
+type Leg = Hashable
+type Legs = tuple[Leg, ...]
+type Shape = tuple[int, ...]
 
 STACK = "<stack>"  # this leg numbers independent tensors of one shape; no primitive sums over it
 TINY, TINY_SINGLE = 1e-300, 1e-37
@@ -63,16 +63,16 @@ class Tensor:
         """Those of a block-sparse tensor's leg."""
         return None
 
-    def like(self, data: Array, legs: Legs | None = None) -> "Tensor":
+    def like(self, data: Array, legs: Legs | None = None) -> Tensor:
         return Tensor(data, self.legs if legs is None else legs, self.device)
 
-    def rename(self, names: Mapping[Any, Leg]) -> "Tensor":
+    def rename(self, names: Mapping[Any, Leg]) -> Tensor:
         return Tensor(self.data, tuple(map(names.get, self.legs, self.legs)), self.device)
 
-    def conj(self) -> "Tensor":
+    def conj(self) -> Tensor:
         return self.like(self.device.xp.conj(self.data)) if self.is_complex else self
 
-    def rounded(self, single: bool) -> "Tensor":
+    def rounded(self, single: bool) -> Tensor:
         """In single or in double precision."""
         if single == self.is_single:
             return self
@@ -80,7 +80,7 @@ class Tensor:
         types = self.device.single_types if single else (xp.float64, xp.complex128)
         return self.like(xp.astype(self.data, types[self.is_complex]))
 
-    def real(self) -> "Tensor":
+    def real(self) -> Tensor:
         return self.like(self.device.xp.real(self.data)) if self.is_complex else self
 
     def numpy(self, legs: Sequence[Leg] | None = None) -> np.ndarray:
@@ -92,7 +92,7 @@ class Tensor:
         """The one entry of a tensor, as a Python number or, under differentiation, as a traced one."""
         return self.device.xp.reshape(self.data, ()) if type(self.data) is Traced else self.numpy().item()
 
-    def constant(self) -> "Tensor":
+    def constant(self) -> Tensor:
         """The same numbers, through which no gradient flows."""
         return self.like(self.data.value) if type(self.data) is Traced else self
 
@@ -106,16 +106,16 @@ class Tensor:
         order, shape = _alignment(self.legs, self.data.shape, legs)
         return xp.reshape(xp.permute_dims(self.data, order), shape)
 
-    def arranged(self, legs: Legs, rows: int = 1) -> "Tensor":
+    def arranged(self, legs: Legs, rows: int = 1) -> Tensor:
         """Stored in this order, as a matrix whose rows are the first `rows` legs."""
         xp, data = self.device.xp, self.aligned(legs)
         return Tensor(xp.reshape(xp.reshape(data, (-1,)), data.shape), legs, self.device)
 
-    def entries(self, like: "Tensor") -> Array:
+    def entries(self, like: Tensor) -> Array:
         """As one vector, in the order in which `like` stores its own."""
         return self.device.xp.reshape(self.aligned(like.legs), (-1,))
 
-    def matrices(self, columns: Legs) -> tuple[list[Array], Callable[[Sequence[Array], Leg], "Tensor"]]:
+    def matrices(self, columns: Legs) -> tuple[list[Array], Callable[[Sequence[Array], Leg], Tensor]]:
         """The blocks of the matrix from the other legs to `columns`, and what makes a tensor of their left factors."""
         xp, (order, shape, rows, sizes) = self.device.xp, _matrix_form(self.legs, self.data.shape, columns)
 
@@ -124,11 +124,11 @@ class Tensor:
 
         return [xp.reshape(xp.permute_dims(self.data, order), shape)], left
 
-    def contracted(self, other: Any) -> "Tensor":
+    def contracted(self, other: Any) -> Tensor:
         """For the kinds of tensor that `chain` has no plans for."""
         raise NotImplementedError
 
-    def _operand(self, other: "Tensor | complex") -> Array:
+    def _operand(self, other: Tensor | complex) -> Array:
         if not isinstance(other, Tensor):
             return other.item() if isinstance(other, np.generic) else other
         if not other.legs or (other.legs == self.legs and other.data.shape == self.data.shape):
@@ -140,19 +140,19 @@ class Tensor:
         return other.aligned(self.legs)
 
     # Entry by entry. The right side is a number, or a tensor with some or all of the left side's legs.
-    def __mul__(self, other: "Tensor | complex") -> "Tensor":
+    def __mul__(self, other: Tensor | complex) -> Tensor:
         return self.like(self.device.xp.multiply(self.data, self._operand(other)))
 
-    def __truediv__(self, other: "Tensor | complex") -> "Tensor":
+    def __truediv__(self, other: Tensor | complex) -> Tensor:
         return self.like(self.device.xp.divide(self.data, self._operand(other)))
 
-    def __add__(self, other: "Tensor | complex") -> "Tensor":
+    def __add__(self, other: Tensor | complex) -> Tensor:
         return self.like(self.device.xp.add(self.data, self._operand(other)))
 
-    def __sub__(self, other: "Tensor | complex") -> "Tensor":
+    def __sub__(self, other: Tensor | complex) -> Tensor:
         return self.like(self.device.xp.subtract(self.data, self._operand(other)))
 
-    def __neg__(self) -> "Tensor":
+    def __neg__(self) -> Tensor:
         return self * -1
 
     __rmul__, __radd__ = __mul__, __add__

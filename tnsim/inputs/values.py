@@ -68,7 +68,7 @@ def number(value: Any) -> float | complex:
                 result = cmath.nan
         else:
             result = complex(value)  # type: ignore[call-overload]
-    except (ValueError, ArithmeticError):
+    except ValueError, ArithmeticError:
         result = cmath.nan
     if not cmath.isfinite(result):
         hint = (

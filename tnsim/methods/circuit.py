@@ -38,7 +38,7 @@ class CircuitSpec(StageSpec):
             raise InputError(f"a circuit takes `gates` or a `qasm` file, at most {MAX_STEPS:,} repeats, and no `model`")
         return self
 
-    def inlined(self, folder: Path) -> "CircuitSpec":
+    def inlined(self, folder: Path) -> CircuitSpec:
         if self.qasm is None:
             return self
         return CircuitSpec.parse(dict(self) | {"qasm": None, "gates": read_qasm(folder / self.qasm.expanduser())})

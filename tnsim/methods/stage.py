@@ -70,7 +70,7 @@ class StageSpec(Spec):
     method: str
     model: Annotated[dict[str, Any], BeforeValidator(section), AsJson] = {}
 
-    def inlined(self, folder: Path) -> "StageSpec":
+    def inlined(self, folder: Path) -> StageSpec:
         """With the content of any file that it names in place of the name."""
         return self
 

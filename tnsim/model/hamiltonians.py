@@ -27,7 +27,7 @@ class Hamiltonian:
     terms: tuple[Term, ...]
     drawn: Mapping[str, list[float]]
     parameters: Mapping[str, complex]
-    at_time: Callable[[float], "Hamiltonian"] | None = None  # if a coupling varies; the terms are those of time 0
+    at_time: Callable[[float], Hamiltonian] | None = None  # if a coupling varies; the terms are those of time 0
     times: tuple[float, ...] = ()  # of its tables
 
     def __repr__(self) -> str:

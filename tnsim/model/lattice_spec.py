@@ -53,7 +53,7 @@ class LatticeSpec(Spec):
             raise InputError("size is missing. Give [Lx, Ly] in unit cells, or [L] for a chain")
         return self
 
-    def inlined(self, folder: Path = Path()) -> "LatticeSpec":
+    def inlined(self, folder: Path = Path()) -> LatticeSpec:
         """With the unit cell in place of its file."""
         if self.file is None:
             return self

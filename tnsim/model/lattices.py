@@ -65,7 +65,7 @@ class Lattice:
         return self.in_copy((x * self.size[1] + y) * self.sites // math.prod(self.size) + inside, dx, dy)
 
     @cached_property
-    def cover(self) -> tuple["Lattice", np.ndarray]:
+    def cover(self) -> tuple[Lattice, np.ndarray]:
         """A finite lattice that looks like this one nearby, and the bond here for each of its bonds."""
         if not self.is_infinite or self.cell is None:
             return self, np.arange(len(self.bonds))
@@ -160,7 +160,7 @@ class Lattice:
     def has_loops(self) -> bool:
         return len(self.loose_sites(self.incident)) < self.sites
 
-    def same_bonds(self, other: "Lattice") -> bool:
+    def same_bonds(self, other: Lattice) -> bool:
         return self is other or (self.sites == other.sites and np.array_equal(self.bonds, other.bonds))
 
 

@@ -145,5 +145,5 @@ class Reading:
     chi: int | None = None
     warnings: tuple[str, ...] = ()
     correlation_length: Callable[[], float] | None = None
-    earlier: tuple["Reading", ...] = ()  # at smaller chi
+    earlier: tuple[Reading, ...] = ()  # at smaller chi
     warm: Any = None  # the environment's own: what gives the measurement of a similar state a head start

@@ -32,7 +32,7 @@ class Result:
     def plain(self) -> dict[str, Any]:
         return {key: np.asarray(item).tolist() for key, item in vars(self).items() if item is not None}
 
-    def scaled(self, factor: float) -> "Result":
+    def scaled(self, factor: float) -> Result:
         errors = self.contraction_error * factor, self.step_error and self.step_error * factor
         return replace(self, value=self.value * factor, contraction_error=errors[0], step_error=errors[1])
 
@@ -59,7 +59,7 @@ class Survey:
         totals = [name + form for name in TOTALS if name in (*own, "log_norm") for form in forms]
         return totals + [name for name in own if name not in TOTALS]
 
-    def only(self, names: Sequence[str]) -> "Survey":
+    def only(self, names: Sequence[str]) -> Survey:
         wanted = {*names, *[name.removesuffix("_per_site") for name in names if name in RESERVED]}
         return replace(
             self,

@@ -103,7 +103,7 @@ class Bracket:
     def on_site(self, ket: Tensor) -> Tensor:
         return chain(self.behind, ket, self.operator, self.ahead).rename({BRA: LEFT, NEW: PHYS, NEXT_BRA: RIGHT})
 
-    def in_single(self) -> "Bracket":
+    def in_single(self) -> Bracket:
         """One that serves `on_site` at this place in single precision."""
         own = Bracket(self.mpo)
         own.behind, own.operator, own.ahead = (t.rounded(single=True) for t in (self.behind, self.operator, self.ahead))

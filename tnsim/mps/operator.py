@@ -35,7 +35,7 @@ class Mpo:
         return max(t.size(OP) for t in self.tensors)
 
     @functools.cached_property
-    def mirrored(self) -> "Mpo":
+    def mirrored(self) -> Mpo:
         tensors = [t.rename({OP: NEXT_OP, NEXT_OP: OP}).arranged((NEW, NEXT_OP, OP, PHYS), 2) for t in self.tensors]
         other = Mpo(tuple(tensors[::-1]), (self.ends[1], self.ends[0]))
         vars(other)["mirrored"] = self
@@ -61,7 +61,7 @@ def identity_mpo(site: Site, sites: int, sector: Sector | None, device: Device) 
 class _Ending:
     place: int
     operator: np.ndarray
-    rest: "_Ending | None"
+    rest: _Ending | None
     odd: bool  # the sites before it take their parity
 
 

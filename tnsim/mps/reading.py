@@ -27,7 +27,7 @@ class _Beginning:
     odd: bool = False
     last: int = -1  # the last place at which it is needed
     ends: dict[int, list[tuple[int, np.ndarray]]] = field(default_factory=lambda: defaultdict(list))
-    longer: dict[int, dict[bytes, tuple[np.ndarray, "_Beginning"]]] = field(default_factory=lambda: defaultdict(dict))
+    longer: dict[int, dict[bytes, tuple[np.ndarray, _Beginning]]] = field(default_factory=lambda: defaultdict(dict))
 
 
 def _tree(state: Mps, questions: Questions) -> _Beginning:

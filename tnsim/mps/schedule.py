@@ -50,7 +50,7 @@ class Schedule:
         """For each site's Lanczos. An error of r in the vector costs about r² in the energy."""
         return 0.005 * math.sqrt(max(min(self.gain or 1e-4, 1e-4), self.enough))
 
-    def after(self, energy: float, overlap: float, lost: float, worst: float, widest: int) -> "Schedule":
+    def after(self, energy: float, overlap: float, lost: float, worst: float, widest: int) -> Schedule:
         gain = None if self.energy is None else abs(self.energy - energy)
         new = replace(self, passes=self.passes + 1, energy=energy, overlap=overlap, gain=gain, converged=False)
         new = replace(new, lost=lost, worst=worst) if self.widening else new

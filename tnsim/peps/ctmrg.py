@@ -45,7 +45,7 @@ class Environment:
     edges: dict[Key, Tensor]  # each as if it stood on side 0
     spectra: dict[Key, np.ndarray] = field(default_factory=dict)  # of the last step's projectors
 
-    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Environment":
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> Environment:
         corners, edges = ({key: function(t) for key, t in own.items()} for own in (self.corners, self.edges))
         return Environment(corners, edges, self.spectra)
 

@@ -64,12 +64,12 @@ class Kets:
         ]
 
     @functools.cached_property
-    def single(self) -> "Kets":
+    def single(self) -> Kets:
         kets, bras = (tuple(t.rounded(single=True) for t in own) for own in (self.tensors, self.bras or ()))
         return replace(self, tensors=kets, bras=bras or None)
 
     @property
-    def constant_kets(self) -> "Kets":
+    def constant_kets(self) -> Kets:
         return replace(self, tensors=tuple(t.constant() for t in self.tensors))
 
     def constant(self, array: Any, legs: Legs = ()) -> Tensor:

@@ -7,7 +7,6 @@ the same colours form one stack. Bonds of one colour share a size; the smaller o
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 import numpy as np
 
@@ -37,8 +36,6 @@ from tnsim.engine import (
 from tnsim.model.lattices import Lattice
 from tnsim.model.sites import ANCILLA, Site
 from tnsim.peps.state import PHYS, Peps
-
-T = TypeVar("T")
 
 THREADED_BYTES = 2**20  # a state smaller than this gains nothing from threads
 
@@ -118,7 +115,7 @@ class Packed:
     def having(self, colour: int) -> list[int]:
         return [number for number, t in enumerate(self.stacks) if colour in t.legs]
 
-    def each(self, function: Callable[[int], T], numbers: Sequence[int]) -> dict[int, T]:
+    def each[T](self, function: Callable[[int], T], numbers: Sequence[int]) -> dict[int, T]:
         """`function` of each of these stacks' numbers. The largest go first, so that the threads end together."""
         queue = sorted(numbers, key=lambda number: -self.stacks[number].nbytes)
         found = dict(zip(queue, parallel_map(function, queue, self.worth_threads)))
@@ -129,7 +126,7 @@ class Packed:
         numbers = self.having(colour)
         return dict(zip(numbers, cut(ends, [self.stacks[number].size(STACK) for number in numbers])))
 
-    def changed(self, colour: int, stacks: dict[int, Tensor], weights: Tensor, log_factor: float) -> "Packed":
+    def changed(self, colour: int, stacks: dict[int, Tensor], weights: Tensor, log_factor: float) -> Packed:
         return Packed(
             self.wiring,
             self.site,

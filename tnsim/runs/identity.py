@@ -28,7 +28,7 @@ def _same(old: Any, new: Any) -> bool:
     """A stage's `model` is kept as typed, so its numbers may be text in one place and not in the other."""
     try:
         return old == new or complex(old) == complex(new)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return False
 
 
