@@ -90,7 +90,7 @@ class Device:
         return f"<device {self.name}>"
 
 
-def _numpy_svd(matrices: np.ndarray) -> tuple[Array, Array, Array]:
+def _numpy_svd(matrices: np.ndarray) -> Sequence[Array]:
     if not np.isfinite(matrices).all():  # LAPACK can hang on an infinity
         raise np.linalg.LinAlgError("the matrix is not finite")
     try:

@@ -168,7 +168,7 @@ def _sources(form: Form, target: Form, order: Order, lengths: np.ndarray | None)
         columns = by_column[-charge]
         ends = np.arange(width + 1) if lengths is None else np.append(0, lengths.take(columns % len(lengths)).cumsum())
         starts[by_row[charge]], ranks[columns] = (
-            np.arange(start, start := start + height * ends[-1], ends[-1]),
+            np.arange(start, start := start + height * int(ends[-1]), ends[-1]),
             ends[:-1],
         )
     # One number holds an entry's row and its column in `form`.
