@@ -106,7 +106,7 @@ def widened(packed: Packed, colours: Sequence[int], splits: Sequence[Widening]) 
     """Multiply the parts in, with nothing truncated."""
     lattice, d = packed.wiring.lattice, packed.site.dim
     parts = {site: part for own in splits for site, part in own.parts.items()}
-    sizes = np.max([part.shape[2:] for part in parts.values()], axis=0).tolist()
+    sizes: Any = np.max([part.shape[2:] for part in parts.values()], axis=0)
     table: Any = np.zeros((lattice.sites, d, d, *sizes), dtype=np.result_type(*{part.dtype for part in parts.values()}))
     table[(..., *[0] * len(colours))] = np.eye(d)
     for site, part in parts.items():
