@@ -1,77 +1,75 @@
 #!/usr/bin/env python3
-"""Everything to run on a GPU, in one go: the routines' timings, large contractions, the tests, and the benchmark.
+"""Everything to run on a GPU, in one go: the primitives' timings, the tests, and the benchmark.
 
-    python scripts/gpu_check.py [--peers PYTHON_WITH_QUIMB_AND_CUPY] [--no-tests]
+    python scripts/gpu_check.py [--peers PYTHON_WITH_QUIMB_AND_CUPY] [--device cpu]
 
-The timings are for choosing the limits in tnsim/engine/gpu.py.
+The timings are for choosing the solvers in tnsim/engine/factor.py. `--device cpu` tries the script without a GPU.
 """
 
 import argparse
-import functools
 import subprocess
 import sys
+import time
 from pathlib import Path
 
-import cupy
+import numpy as np
 
 import tnsim
-from bench.ours import flops, product_rate
-from bench.rows import heisenberg_state
-from bench.side import best
-from tnsim.engine import gpu
+from tnsim.engine import STACK, chain, eigh, gram_root, qr, total, truncated_svd
 
 ROOT = Path(__file__).resolve().parent.parent
-TALL = (1000, 512, 16), (16, 4096, 68), (2, 4096, 64), (1, 16384, 128)
-SQUARE = (512, 32, 32), (512, 64, 64), (16, 128, 128), (1, 256, 256), (1, 1024, 1024)
-ROUTINES = {  # CuPy's, tnsim's, and the shapes
-    "Gram matrix": (lambda a: a.mT @ a, lambda a: gpu.matmul(a.mT, a), TALL),
-    "QR": (cupy.linalg.qr, gpu.qr, TALL),
-    "eigh": (cupy.linalg.eigh, gpu.eigh, SQUARE),
-    "SVD": (functools.partial(cupy.linalg.svd, full_matrices=False), gpu.svd, SQUARE[:1] + SQUARE[2:]),
-}
 
 
-def milliseconds(routine, matrices) -> float:
-    def work():
-        routine(matrices)
-        cupy.cuda.Device().synchronize()
-
-    return 1e3 * best(work, 0.05)["seconds"]
-
-
-def time_routines() -> None:
-    print("| routine | stack | CuPy, ms | tnsim, ms |\n" + "|---" * 4 + "|")
-    for name, (*routines, shapes) in ROUTINES.items():
-        for shape in shapes:
-            matrices = cupy.random.default_rng(0).standard_normal(shape)
-            times = " | ".join(f"{milliseconds(routine, matrices):.3g}" for routine in routines)
-            print(f"| {name} | {' x '.join(map(str, shape))} | {times} |", flush=True)
+def seconds(work, *arguments) -> float:
+    times = []
+    for _ in range(3):
+        began = time.perf_counter()
+        total(work(*arguments), keep=()).item()  # waits for the device
+        times.append(time.perf_counter() - began)
+    return min(times)
 
 
-def time_large_contraction(kind: str, size: tuple[int, int], chi: int, rate: float) -> None:
-    state = heisenberg_state(kind, size, 8)
-    model = tnsim.hamiltonian(state.lattice, "heisenberg")
-    work = functools.partial(tnsim.measure, state, model, contraction="boundary", chi=chi)
-    count, seconds = flops(work), best(work, 0)["seconds"]
-    print(f"{state.lattice} at D = 8 and chi {chi}: {seconds:.3g} s, {count / seconds / 1e9 / rate:.0%} of that rate.")
+def random(**sizes):
+    values = np.random.default_rng(0).normal(size=tuple(sizes.values()))
+    return tnsim.tensor(values, tuple(sizes)).rename({"count": STACK})
+
+
+def time_primitives(count: int) -> None:
+    square = random(i=4 * count, j=4 * count)
+    rate = 2 * (4 * count) ** 3 / seconds(chain, square, square.rename({"i": "j", "j": "k"})) / 1e9
+    print(f"A large float64 product runs at {rate:.0f} GFLOP/s. Milliseconds for stacks of {count}:\n")
+    on_tall = {
+        "matmul": lambda t: chain(t, t.rename({"j": "k"})),
+        "Cholesky root": lambda t: gram_root(t, ("j",), "k", precise=False),
+        "QR root": lambda t: gram_root(t, ("j",), "k", precise=True),
+        "QR": lambda t: qr(t, ("j",), "k")[1],
+    }
+    on_square = {
+        "eigh": lambda t: eigh(t, {"i": "j"}, "k")[0],
+        "truncation by eigh": lambda t: truncated_svd(t, ("j",), "k", 4, precise=False).s,
+        "truncation by SVD": lambda t: truncated_svd(t, ("j",), "k", 4, precise=True).s,
+    }
+    print("| D | " + " | ".join([*on_tall, *on_square]) + " |\n" + "|---" * 8 + "|")
+    for size in (4, 6, 8, 12):
+        tall, small = random(count=count, i=size**3, j=2 * size), random(count=count, i=4 * size, j=4 * size)
+        small = small + small.rename({"i": "j", "j": "i"})
+        times = [seconds(work, t) for table, t in ((on_tall, tall), (on_square, small)) for work in table.values()]
+        print(f"| {size} | " + " | ".join(f"{1e3 * own:.2f}" for own in times) + " |", flush=True)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", default="gpu", choices=["gpu", "cpu"])
     parser.add_argument("--peers", help="without it, the benchmark is left out")
-    parser.add_argument("--no-tests", action="store_true")
     options = parser.parse_args()
-    with tnsim.using(device="gpu", precision="double"):
-        time_routines()
-        print(f"\nA large float64 product runs at {(rate := product_rate('gpu')):.0f} GFLOP/s.")
-        time_large_contraction("square", (8, 8), 128, rate)
-        time_large_contraction("infinite square", (2, 2), 128, rate)
-    cupy.get_default_memory_pool().free_all_blocks()
-    tests = ["-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "8", "--device", "gpu", "-m", "not process"]
-    commands = [tests] * (not options.no_tests)
+    with tnsim.using(device=options.device):
+        time_primitives(1024 if options.device == "gpu" else 64)
+    commands = [
+        ["-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "8", "--device", options.device, "-m", "not process"]
+    ]
     if options.peers:
-        commands.append(["scripts/benchmark.py", "--peers", options.peers, "--device", "gpu"])
-    return max((subprocess.run([sys.executable, *command], cwd=ROOT).returncode for command in commands), default=0)
+        commands.append(["scripts/benchmark.py", "--peers", options.peers, "--device", options.device])
+    return max(subprocess.run([sys.executable, *command], cwd=ROOT).returncode for command in commands)
 
 
 if __name__ == "__main__":

@@ -30,9 +30,9 @@ def flops(work):
     """The floating-point operations of the engine's products."""
     counts, multiply = [], contraction.multiply
 
-    def counted(xp, product, a, b):
+    def counted(product, a, b):
         counts.append(2 * math.prod(product.shape) * a.shape[-1])
-        return multiply(xp, product, a, b)
+        return multiply(product, a, b)
 
     with mock.patch.object(contraction, "multiply", counted):
         work()

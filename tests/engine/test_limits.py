@@ -9,7 +9,6 @@ from tnsim.engine import blas_threads, device, parallel_map, resources, stop_if_
 
 def test_gpu_without_one_is_an_error_and_auto_falls_back(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    monkeypatch.delitem(sys.modules, "tnsim.engine.gpu", raising=False)
     monkeypatch.setattr(device, "_gpu", device._gpu.__wrapped__)
     assert device.find_device("auto") is device.CPU
     with pytest.raises(tnsim.InputError, match="no working GPU"):

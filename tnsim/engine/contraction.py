@@ -72,7 +72,7 @@ def execute(
             a, b = b, a
         left, right, factor = rearrange(xp, arrays[a], product.left), rearrange(xp, arrays[b], product.right), None
         arrays[a] = arrays[b] = None
-        arrays.append(multiply(xp, product, left, right))
+        arrays.append(multiply(product, left, right))
         if factors is not None:
             stop_if_asked()
             unscaled.append((unscaled[a] + unscaled[b] + 1) * (unscaled[a] + unscaled[b] + 1 < RESCALE_EVERY))

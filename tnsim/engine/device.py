@@ -1,7 +1,8 @@
-"""Where arrays live. All that differs between NumPy and CuPy is in this file and in gpu.py."""
+"""Where arrays live. All that differs between NumPy and CuPy is in this file."""
 
 import contextlib
 import functools
+import os
 import types
 import warnings
 from collections.abc import Callable, Sequence
@@ -47,7 +48,7 @@ class Device:
     namespace: Any
     to_host: Callable[[Array], np.ndarray]
     qr_r: Callable[[Array], Array]  # the triangular factor alone
-    svd: Callable[[Array], Sequence[Array]]
+    svd: Callable[[Array], tuple[Array, Array, Array]]
     rearrange: Callable[[Any, Array, Move], Array] = _rearrange  # given the namespace
     multiply_into: Callable[[Array, Array, Array], Any] = _multiply_into
     move: Callable[[Array, Sequence[tuple[View, View]]], Array] | None = None  # where small copies are cheap
@@ -165,9 +166,24 @@ CPU = Device(
 
 @functools.cache
 def _gpu() -> Device:
-    from tnsim.engine.gpu import open_gpu
+    import cupy
+    import cupyx
+    from array_api_compat import cupy as xp
 
-    return open_gpu()
+    cupy.cuda.Device(int(os.environ.get(GPU_NUMBER, 0)) % cupy.cuda.runtime.getDeviceCount()).use()
+    # A visible device proves little: run a kernel, cuBLAS and cuSOLVER.
+    probe = cupy.eye(2) + 1
+    float(cupy.linalg.eigvalsh(probe @ probe)[0])
+    return Device(
+        name="gpu",
+        namespace=xp,
+        to_host=cupy.asnumpy,
+        qr_r=functools.partial(cupy.linalg.qr, mode="r"),
+        svd=functools.partial(cupy.linalg.svd, full_matrices=False),
+        checked=functools.partial(cupyx.errstate, linalg="raise"),
+        memory=int(cupy.cuda.Device().mem_info[1]),
+        count=cupy.cuda.runtime.getDeviceCount(),
+    )
 
 
 def find_device(name: str) -> Device:

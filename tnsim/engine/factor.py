@@ -1,6 +1,6 @@
 """Decompositions of a tensor, or of each in a stack, seen as a matrix from its other legs to `columns`.
 
-Which decomposition serves which purpose is decided here and nowhere else. The device picks its routine.
+Which solver serves which purpose is decided here and nowhere else.
 """
 
 import functools
@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from tnsim.engine.cholesky_qr import shifted
 from tnsim.engine.contraction import chain
 from tnsim.engine.device import Array, Device
 from tnsim.engine.factor_rules import traced_eigh, traced_qr, traced_svd
@@ -23,6 +22,7 @@ from tnsim.inputs.values import whole_number
 PRECISE_CUTOFF = 1e-12
 GRAM_CUTOFF = 1e-6  # a Gram matrix squares them, so its noise starts near the root of the rounding error
 SQUARED_CUTOFF = 6e-8  # that root, with no margin: where a noisy direction is harmless
+CHOLESKY_SHIFT = 1e-14
 
 
 @dataclass(frozen=True)
@@ -100,9 +100,11 @@ def gram_root(t: Tensor, columns: Legs, new: Leg, precise: bool) -> Tensor:
         return right(matrix, new)
     if precise:
         return right(_solve(t.device, t.device.qr_r, matrix), new)
-    gram = shifted(_adjoint(t, matrix) @ matrix, _identity(t.device, matrix.shape[-1]))
+    gram, identity = _adjoint(t, matrix) @ matrix, _identity(t.device, matrix.shape[-1])
+    # The shift is relative to each diagonal entry, so that columns of very different sizes all keep their digits.
+    shifted = gram * (1 + CHOLESKY_SHIFT * matrix.shape[-1] * identity) + TINY * identity
     try:
-        return right(_adjoint(t, _solve(t.device, t.device.xp.linalg.cholesky, gram)), new)
+        return right(_adjoint(t, _solve(t.device, t.device.xp.linalg.cholesky, shifted)), new)
     except NumericalError:
         return gram_root(t, columns, new, precise=True)
 

@@ -51,9 +51,9 @@ class _Layout:
         return self.loops + (self.columns + self.rows if self.columns_first else self.rows + self.columns)
 
 
-def multiply(xp: Any, product: Product, a: Array, b: Array) -> Array:
+def multiply(product: Product, a: Array, b: Array) -> Array:
     """Of the two matrices."""
-    return a * b if product.outer else xp.matmul(a, b)
+    return a * b if product.outer else a @ b
 
 
 def multiply_back(
@@ -66,7 +66,7 @@ def multiply_back(
         if not wanted[side != product.swap]:
             found.append(None)
             continue
-        whole = xp.matmul(conjugate(xp, a).mT, gradient) if side else xp.matmul(gradient, conjugate(xp, b).mT)
+        whole = conjugate(xp, a).mT @ gradient if side else gradient @ conjugate(xp, b).mT
         whole = unbroadcast(xp, whole, own.shape)
         if order is not None:
             whole = xp.permute_dims(xp.reshape(whole, tuple([source[axis] for axis in order])), _inverse(order))
