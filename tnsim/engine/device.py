@@ -48,7 +48,7 @@ class Device:
     namespace: Any
     to_host: Callable[[Array], np.ndarray]
     qr_r: Callable[[Array], Array]  # the triangular factor alone
-    svd: Callable[[Array], tuple[Array, Array, Array]]
+    svd: Callable[[Array], Sequence[Array]]
     rearrange: Callable[[Any, Array, Move], Array] = _rearrange  # given the namespace
     multiply_into: Callable[[Array, Array, Array], Any] = _multiply_into
     move: Callable[[Array, Sequence[tuple[View, View]]], Array] | None = None  # where small copies are cheap
