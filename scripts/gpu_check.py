@@ -9,24 +9,20 @@ The timings are for choosing the solvers in tnsim/engine/factor.py. `--device cp
 import argparse
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
 
 import tnsim
+from bench.ours import product_rate
+from bench.side import best
 from tnsim.engine import STACK, chain, eigh, gram_root, qr, total, truncated_svd
 
 ROOT = Path(__file__).resolve().parent.parent
 
 
 def seconds(work, *arguments) -> float:
-    times = []
-    for _ in range(3):
-        began = time.perf_counter()
-        total(work(*arguments), keep=()).item()  # waits for the device
-        times.append(time.perf_counter() - began)
-    return min(times)
+    return best(lambda: total(work(*arguments), keep=()).item(), 0.1)["seconds"]  # `item` waits for the device
 
 
 def random(**sizes):
@@ -34,9 +30,8 @@ def random(**sizes):
     return tnsim.tensor(values, tuple(sizes)).rename({"count": STACK})
 
 
-def time_primitives(count: int) -> None:
-    square = random(i=4 * count, j=4 * count)
-    rate = 2 * (4 * count) ** 3 / seconds(chain, square, square.rename({"i": "j", "j": "k"})) / 1e9
+def time_primitives(device: str) -> None:
+    count, rate = 1024 if device == "gpu" else 64, product_rate(device)
     print(f"A large float64 product runs at {rate:.0f} GFLOP/s. Milliseconds for stacks of {count}:\n")
     on_tall = {
         "matmul": lambda t: chain(t, t.rename({"j": "k"})),
@@ -63,7 +58,7 @@ def main() -> int:
     parser.add_argument("--peers", help="without it, the benchmark is left out")
     options = parser.parse_args()
     with tnsim.using(device=options.device):
-        time_primitives(1024 if options.device == "gpu" else 64)
+        time_primitives(options.device)
     commands = [
         ["-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "8", "--device", options.device, "-m", "not process"]
     ]
